@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.25)
+project(cleave VERSION 0.1.0 LANGUAGES CXX)
+
+option(CLEAVE_TESTS "Build the tests" OFF)
+set(CLEAVE_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
+
+include(cmake/compiler.cmake)
+include(cmake/layers.cmake)
+
+# In dependency order: docs/architecture.md says what each layer owns.
+set(CLEAVE_LAYERS base plan checkpoint models device blocks text worker scheduler engine http cli)
+foreach(layer IN LISTS CLEAVE_LAYERS)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
+    add_subdirectory(src/${layer})
+  endif()
+endforeach()
+
+if(CLEAVE_TESTS)
+  enable_testing()
+  find_package(GTest REQUIRED)
+  foreach(layer IN LISTS CLEAVE_LAYERS)
+    if(EXISTS ${PROJECT_SOURCE_DIR}/tests/${layer}/CMakeLists.txt)
+      add_subdirectory(tests/${layer})
+    endif()
+  endforeach()
+endif()

@@ -1,0 +1,18 @@
+# cleave_layer(NAME LIBRARIES...): the library cleave_NAME, from every source file in this folder.
+function(cleave_layer name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+  add_library(cleave_${name} STATIC ${sources})
+  target_include_directories(cleave_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(cleave_${name} PUBLIC ${ARGN})
+endfunction()
+
+# cleave_unit_tests(NAME LIBRARIES...): the program NAME_tests, from every source file in this folder.
+function(cleave_unit_tests name)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  add_executable(${name}_tests ${sources})
+  # Optimising GoogleTest's macros would cost more time than the tests take to run.
+  target_compile_options(${name}_tests PRIVATE -O0)
+  target_include_directories(${name}_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${name}_tests PRIVATE cleave_${name} GTest::gtest_main ${ARGN})
+  add_test(NAME ${name} COMMAND ${name}_tests --gtest_brief=1)
+endfunction()

@@ -1,0 +1,91 @@
+#include "base/byte_source.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "base/error.h"
+
+namespace cleave {
+namespace {
+
+[[noreturn]] void fail_short(const std::string& name, uint64_t needed) {
+  fail("{}: the file is truncated: it should hold at least {} bytes", name, needed);
+}
+
+[[noreturn]] void fail_system(const std::string& name) {
+  fail("{}: {}", name, std::generic_category().message(errno));
+}
+
+class File final : public ByteSource {
+ public:
+  File(std::string name, int descriptor, uint64_t size)
+      : name_(std::move(name)), descriptor_(descriptor), size_(size) {}
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File() override { close(descriptor_); }
+
+  const std::string& name() const override { return name_; }
+  uint64_t size() const override { return size_; }
+
+  void read(uint64_t offset, std::span<std::byte> out) const override {
+    while (!out.empty()) {
+      const ssize_t count = pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
+      if (count < 0 && errno == EINTR) continue;
+      if (count < 0) fail_system(name_);
+      if (count == 0) fail_short(name_, offset + out.size());
+      offset += count;
+      out = out.subspan(count);
+    }
+  }
+
+ private:
+  std::string name_;
+  int descriptor_;
+  uint64_t size_;
+};
+
+class Memory final : public ByteSource {
+ public:
+  Memory(std::string name, std::string bytes) : name_(std::move(name)), bytes_(std::move(bytes)) {}
+
+  const std::string& name() const override { return name_; }
+  uint64_t size() const override { return bytes_.size(); }
+
+  void read(uint64_t offset, std::span<std::byte> out) const override {
+    if (offset > size() || out.size() > size() - offset) fail_short(name_, offset + out.size());
+    std::ranges::copy(std::as_bytes(std::span(bytes_)).subspan(offset, out.size()), out.begin());
+  }
+
+ private:
+  std::string name_;
+  std::string bytes_;
+};
+
+}  // namespace
+
+std::string ByteSource::read_all() const {
+  std::string bytes(size(), '\0');
+  read(0, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
+std::shared_ptr<const ByteSource> open_file(const std::filesystem::path& path) {
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0) fail_system(path.string());
+  if (!S_ISREG(status.st_mode)) fail("{}: not a regular file", path.string());
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) fail_system(path.string());
+  return std::make_shared<File>(path.string(), descriptor, status.st_size);
+}
+
+std::shared_ptr<const ByteSource> memory_source(std::string name, std::string bytes) {
+  return std::make_shared<Memory>(std::move(name), std::move(bytes));
+}
+
+}  // namespace cleave

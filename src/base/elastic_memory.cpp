@@ -1,0 +1,35 @@
+#include "base/elastic_memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include "base/error.h"
+#include "base/numbers.h"
+
+namespace cleave {
+
+ElasticMemory::ElasticMemory(size_t bytes) : size_(std::max<size_t>(bytes, 1)) {
+  void* range =
+      mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (range == MAP_FAILED) {
+    fail("cannot reserve {} MiB of address space: {}", size_ >> 20, std::generic_category().message(errno));
+  }
+  data_ = static_cast<std::byte*>(range);
+  // Streaming reads are faster on huge pages. This is only advice, so a refusal does not matter.
+  madvise(data_, size_, MADV_HUGEPAGE);
+}
+
+ElasticMemory::~ElasticMemory() { munmap(data_, size_); }
+
+void ElasticMemory::release(size_t offset, size_t bytes) {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t begin = round_up(offset, page);
+  const size_t end = (offset + bytes) / page * page;
+  if (begin < end) madvise(data_ + begin, end - begin, MADV_DONTNEED);
+}
+
+}  // namespace cleave

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+
+namespace cleave {
+
+// One reserved address range. Memory is committed when it is first written, and reads as zero until then.
+class ElasticMemory {
+ public:
+  explicit ElasticMemory(size_t bytes);
+  ElasticMemory(const ElasticMemory&) = delete;
+  ElasticMemory& operator=(const ElasticMemory&) = delete;
+  ~ElasticMemory();
+
+  std::byte* data() const { return data_; }
+  size_t size() const { return size_; }
+
+  // Returns the system pages that lie wholly inside this part. Its contents become unspecified.
+  void release(size_t offset, size_t bytes);
+
+ private:
+  std::byte* data_;
+  size_t size_;
+};
+
+}  // namespace cleave

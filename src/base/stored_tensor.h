@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "base/byte_source.h"
+#include "base/dtype.h"
+
+namespace cleave {
+
+// A row-major matrix as a checkpoint stores it; a vector has one row. Nothing is read until asked for.
+struct StoredTensor {
+  std::shared_ptr<const ByteSource> source;
+  uint64_t offset = 0;
+  DType dtype = DType::F32;
+  int64_t rows = 0;
+  int64_t cols = 0;
+
+  int64_t row_bytes() const { return stored_bytes(dtype, cols); }
+  int64_t bytes() const { return rows * row_bytes(); }
+
+  void read_rows(int64_t first, int64_t count, std::byte* out) const {
+    source->read(offset + first * row_bytes(), {out, static_cast<size_t>(count * row_bytes())});
+  }
+
+  std::vector<float> read_floats() const {
+    std::vector<std::byte> stored(bytes());
+    read_rows(0, rows, stored.data());
+    std::vector<float> values(rows * cols);
+    decode(dtype, stored.data(), rows * cols, values.data());
+    return values;
+  }
+};
+
+}  // namespace cleave

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/hub.h"
+#include "engine/request.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+namespace cleave {
+
+struct EngineOptions {
+  std::string model;                         // a hub name, a folder or a GGUF file
+  std::optional<std::string> chat_template;  // its source, in place of the model's
+  std::optional<int> threads;
+  std::string kernels = "auto";
+  std::optional<int> max_model_len;
+  int max_num_seqs = 256;            // sequences in one step
+  int max_num_batched_tokens = 512;  // tokens in one step
+  int max_queued_seqs = 4096;        // waiting for their first step
+  std::optional<uint64_t> kv_cache_memory;
+  std::function<void(const DownloadProgress&)> download_progress;
+};
+
+struct ModelInfo {
+  std::string family;
+  std::string kernels;
+  int threads = 0;
+  int vocab_size = 0;
+  int max_model_len = 0;
+  uint64_t weight_bytes = 0;
+  uint64_t kv_cache_bytes = 0;  // the cap, not what is in use
+  Sampling default_sampling;
+};
+
+using SubmissionId = uint64_t;
+
+// Cleave as a library: submit requests, receive tokens. Safe to use from any number of threads.
+class Engine {
+ public:
+  // Ends every unfinished request with an error.
+  virtual ~Engine() = default;
+
+  virtual const ModelInfo& info() const = 0;
+  virtual const std::shared_ptr<const Tokenizer>& tokenizer() const = 0;
+  virtual const ChatTemplate* chat_template() const = 0;  // null if the model has none
+
+  // Takes all the requests or none: throws InvalidRequest, with the field's name in OpenAI's API, or
+  // Overloaded. Each request that is taken gets exactly one update with `finish`.
+  virtual SubmissionId submit(std::vector<Request> requests, UpdateHandler handler) = 0;
+
+  // Does nothing for a submission that has finished.
+  virtual void cancel(SubmissionId submission) = 0;
+
+  // In Prometheus's text format.
+  virtual std::string metrics() const = 0;
+};
+
+// `served_name` labels the metrics.
+std::unique_ptr<Engine> load_engine(const EngineOptions& options, const std::string& served_name);
+
+}  // namespace cleave

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/sampling.h"
+
+namespace cleave {
+
+// One sequence to generate. Every protocol translates to this; `n` choices are n of them.
+struct Request {
+  std::vector<TokenId> prompt;
+  Sampling sampling;              // the engine adds the model's end tokens unless `ignore_eos`
+  std::optional<int> max_tokens;  // 0 only scores the prompt; output also ends at the context limit
+  bool ignore_eos = false;
+  std::vector<std::string> stop_strings;
+  bool include_stop_string = false;
+  bool skip_special_tokens = true;
+  bool continues_prompt = true;  // false for a chat's answer, which is decoded as a new text
+  int priority = 0;              // lower runs first
+  std::string cache_scope;       // prefixes are shared only between equal scopes
+};
+
+enum class FinishReason : uint8_t { stop, length, cancelled, error };
+
+struct Finish {
+  FinishReason reason = FinishReason::stop;
+  std::optional<std::string> stop_string;
+  std::optional<TokenId> stop_token;
+  std::string error;
+};
+
+// What one sequence produced since its last update.
+struct Update {
+  int index = 0;  // of the request within its submission
+  std::vector<TokenId> tokens;
+  std::string text;                // valid UTF-8; held back while it might start a stop string
+  std::vector<Logprobs> logprobs;  // one per token, if asked for
+
+  // In the first update, if asked for: one for each prompt token after the first.
+  std::vector<Logprobs> prompt_logprobs;
+
+  int cached_tokens = 0;         // of the prompt
+  std::optional<Finish> finish;  // in the last update
+};
+
+// Called on the engine's thread, so it must not block.
+using UpdateHandler = std::function<void(Update)>;
+
+}  // namespace cleave

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "plan/model_spec.h"
+#include "plan/sampling.h"
+
+namespace cleave {
+
+// Throws for an unsupported architecture or setting, and unless the checkpoint's tensors are those that
+// the configuration calls for.
+ModelSpec describe_model(const Checkpoint& checkpoint);
+
+// What the publisher recommends, from generation_config.json or the GGUF metadata.
+struct GenerationDefaults {
+  Sampling sampling;  // temperature, top-k, top-p, min-p and the repetition penalty
+  std::vector<TokenId> end_tokens;
+};
+
+GenerationDefaults generation_defaults(const Checkpoint& checkpoint);
+
+}  // namespace cleave

@@ -1,0 +1,2 @@
+add_library(cleave_plan INTERFACE)
+target_link_libraries(cleave_plan INTERFACE cleave_base)

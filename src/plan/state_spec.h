@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+// What a model remembers about a sequence, as the scheduler sees it: bytes, not tensors.
+namespace cleave {
+
+inline constexpr int kPageTokens = 64;
+
+// Numbers the pages of one kind of state, from 0 to below budget / page_bytes.
+using PageId = int32_t;
+inline constexpr PageId kNoPage = -1;
+
+enum class Retention : uint8_t {
+  growing,   // a page per kPageTokens positions, all of them read at every step
+  expiring,  // the same, but a token reads only the last `window` positions, its own included
+  slot,      // one page, overwritten at every token; only a copy of it can restore an earlier position
+};
+
+// The state of all the layers that retain it in the same way, so that one page table serves them all.
+struct StateKind {
+  Retention retention = Retention::growing;
+  int window = 0;
+  uint64_t page_bytes = 0;
+};
+
+struct StateSpec {
+  std::vector<StateKind> kinds;
+};
+
+}  // namespace cleave

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/layout.h"
+#include "plan/sampling.h"
+#include "plan/state_spec.h"
+
+// One forward pass over a ragged batch, and its outcome.
+namespace cleave {
+
+using SequenceId = uint64_t;
+
+// Sent with a sequence's first chunk, and again when it resumes after preemption. The worker keeps it,
+// and follows the tokens that it samples, until the sequence is listed as ended.
+struct SequenceStart {
+  Sampling sampling;
+  std::vector<TokenId> history;  // the prompt, then any output so far
+  int prompt_tokens = 0;
+};
+
+// Consecutive tokens of one sequence. Prefill and decode differ only in how many there are.
+struct Chunk {
+  SequenceId sequence = 0;
+  int owner = 0;  // the rank that samples for it
+  std::shared_ptr<const SequenceStart> start;
+  int position = 0;  // of the first token
+  std::vector<TokenId> tokens;
+
+  // Per kind of state, the page of each kPageTokens positions up to the chunk's end, with kNoPage for
+  // those that have expired. A slot kind has exactly one page.
+  std::vector<std::vector<PageId>> pages;
+
+  // The logits wanted. The first `scored` tokens each score the prompt token that follows them.
+  int scored = 0;
+  bool sample = false;  // from the last token
+};
+
+struct PageCopy {
+  int kind = 0;
+  PageId from = kNoPage;
+  PageId to = kNoPage;
+};
+
+struct PageRelease {
+  int kind = 0;
+  PageId page = kNoPage;
+};
+
+// Carried out in the order of its fields. In each layer every chunk writes its state before any chunk
+// reads, so a chunk may read pages that another chunk of the same step fills.
+struct StepPlan {
+  Layout layout;
+  std::vector<SequenceId> ended;
+  std::vector<PageRelease> releases;  // their memory goes back to the system
+  std::vector<PageCopy> copies;
+  std::vector<Chunk> chunks;
+};
+
+struct ChunkResult {
+  SequenceId sequence = 0;
+  std::vector<Logprobs> scores;  // one per scored token
+  std::optional<TokenId> token;
+  std::optional<Logprobs> logprobs;
+  std::string error;  // why this sequence cannot go on, such as logits that are not finite
+};
+
+struct StepResult {
+  uint64_t epoch = 0;
+  std::vector<ChunkResult> chunks;  // in the plan's order
+};
+
+}  // namespace cleave

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/numbers.h"
+#include "checkpoint/checkpoint.h"
+
+namespace cleave {
+
+struct NamedTokens {
+  std::optional<std::string> bos, eos, pad;
+};
+
+// Safe to use from any number of threads.
+class Tokenizer {
+ public:
+  virtual ~Tokenizer() = default;
+
+  // Text that spells a control token becomes that token.
+  virtual std::vector<TokenId> encode(std::string_view text, bool add_special_tokens) const = 0;
+
+  virtual std::string decode(std::span<const TokenId> tokens, bool skip_special_tokens) const = 0;
+
+  // What a token stands for in the middle of a text; not always whole UTF-8. Empty for an id that the
+  // model has but the tokenizer lacks.
+  virtual std::string_view token_bytes(TokenId token) const = 0;
+
+  virtual int size() const = 0;
+  virtual const NamedTokens& named_tokens() const = 0;
+
+  // Tokens that the tokenizer's own files say end a text or a turn.
+  virtual const std::vector<TokenId>& end_tokens() const = 0;
+};
+
+std::shared_ptr<const Tokenizer> load_tokenizer(const Checkpoint& checkpoint);
+
+}  // namespace cleave

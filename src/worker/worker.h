@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "checkpoint/checkpoint.h"
+#include "plan/model_spec.h"
+#include "plan/state_spec.h"
+#include "plan/step.h"
+
+namespace cleave {
+
+struct WorkerOptions {
+  int threads = 1;
+  std::string kernels = "auto";  // or "avx512-bf16", "avx512", "avx2", "ref"
+};
+
+// Holds a model's weights and state, and runs steps. One thread drives it.
+class Worker {
+ public:
+  virtual ~Worker() = default;
+
+  virtual std::string kernels() const = 0;
+  virtual const StateSpec& state_spec() const = 0;
+
+  // Reserves addresses for budget_bytes / page_bytes pages of each kind, before the first step.
+  // Memory is committed only as pages are written.
+  virtual void reserve_state(uint64_t budget_bytes) = 0;
+
+  virtual StepResult run(const StepPlan& plan) = 0;
+};
+
+// Reads and packs the weights; the checkpoint is not needed afterwards.
+std::unique_ptr<Worker> load_worker(const ModelSpec& model, const Checkpoint& checkpoint,
+                                    const WorkerOptions& options);
+
+}  // namespace cleave
