@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "cli/flag.h"
+
+namespace cleave {
+
+// One of `cleave`'s commands. To add one: a file, a line here, and a line in main.cpp's list.
+class Command {
+ public:
+  virtual ~Command() = default;
+
+  // They store into this object.
+  virtual std::vector<Flag> flags() = 0;
+
+  // Returns the exit status. An exception is printed, and gives status 1.
+  virtual int run() = 0;
+};
+
+std::unique_ptr<Command> make_serve_command();
+
+}  // namespace cleave

@@ -1,0 +1,73 @@
+#include "cli/engine_flags.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <iterator>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/download_bar.h"
+
+namespace cleave {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxBatch = 1 << 20;
+
+// As in vLLM, the value is a file or the template itself.
+std::string read_template(const std::string& value) {
+  if (value.find("{{") != std::string::npos || value.find("{%") != std::string::npos) return value;
+  std::ifstream file(value, std::ios::binary);
+  if (!file || std::filesystem::is_directory(value)) fail("cannot read the file '{}'", value);
+  std::string source(std::istreambuf_iterator<char>(file), {});
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  if (source.starts_with(kByteOrderMark)) source.erase(0, kByteOrderMark.size());
+  if (source.empty()) fail("the file '{}' is empty", value);
+  return source;
+}
+
+Flag log_level_flag(std::string& target) {
+  const std::vector<std::string> names{"debug", "info", "warning", "error"};
+  Flag flag = choice_flag("--log-level", "The least severe messages to print", target, names);
+  flag.set = [choose = flag.set, names, &target](const std::string& value) {
+    choose(value);
+    log::set_level(static_cast<log::Level>(std::ranges::find(names, target) - names.begin()));
+  };
+  return flag;
+}
+
+}  // namespace
+
+std::vector<Flag> EngineFlags::flags() {
+  return {
+      text_flag("MODEL", "A hub name (org/model, or org/model:Q4_K_M), a folder or a GGUF file",
+                options_.model),
+      {"--chat-template", "A Jinja file, or its text, to use in place of the model's template", "FILE",
+       [this](const std::string& value) { options_.chat_template = read_template(value); }},
+      integer_flag("--max-model-len", "Most tokens in a prompt and its answer; by default the model's limit",
+                   options_.max_model_len, 1),
+      integer_flag("--max-num-seqs", "Most sequences in one step", options_.max_num_seqs, 1, kMaxBatch),
+      integer_flag("--max-num-batched-tokens", "Most tokens in one step", options_.max_num_batched_tokens, 1,
+                   kMaxBatch),
+      integer_flag("--max-queued-seqs", "Most sequences waiting to start", options_.max_queued_seqs, 1),
+      size_flag("--kv-cache-memory",
+                "Cap on context memory, as 2G; by default half of what the weights leave",
+                options_.kv_cache_memory),
+      choice_flag("--kv-cache-dtype", "Number format of context memory", kv_cache_dtype_, {"auto", "bf16"}),
+      choice_flag("--device", "Where the model runs", device_, {"auto", "cpu"}),
+      choice_flag("--kernels", "Instruction set; auto is the best that this CPU has", options_.kernels,
+                  {"auto", "avx512-bf16", "avx512", "avx2", "ref"}),
+      integer_flag("--threads", "Compute threads; by default one for each usable core", options_.threads, 1,
+                   kMaxThreads),
+      log_level_flag(log_level_),
+  };
+}
+
+EngineOptions EngineFlags::options() const {
+  EngineOptions options = options_;
+  options.download_progress = DownloadBar();
+  return options;
+}
+
+}  // namespace cleave

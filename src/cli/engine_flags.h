@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/flag.h"
+#include "engine/engine.h"
+
+namespace cleave {
+
+// MODEL and the flags of every command that loads one.
+class EngineFlags {
+ public:
+  std::vector<Flag> flags();
+
+  // What the flags ask for; downloads show their progress on standard error.
+  EngineOptions options() const;
+
+ private:
+  EngineOptions options_;
+  std::string device_ = "auto";
+  std::string kv_cache_dtype_ = "auto";
+  std::string log_level_ = "info";
+};
+
+}  // namespace cleave

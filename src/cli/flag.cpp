@@ -1,0 +1,127 @@
+#include "cli/flag.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <utility>
+
+#include "base/error.h"
+
+namespace cleave {
+namespace {
+
+std::string lowercase(std::string text) {
+  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return text;
+}
+
+template <class Number>
+Number parse_number(const std::string& text, Number min, Number max) {
+  Number value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size() || !(value >= min && value <= max)) {
+    fail("expected {} from {} to {}, got '{}'", std::is_integral_v<Number> ? "a whole number" : "a number",
+         min, max, text);
+  }
+  return value;
+}
+
+const std::string& parse_choice(const std::string& text, const std::vector<std::string>& choices) {
+  const auto found = std::ranges::find(choices, lowercase(text));
+  if (found == choices.end()) fail("'{}' is not supported; use one of: {}", text, fmt::join(choices, ", "));
+  return *found;
+}
+
+const std::string& not_empty(const std::string& text) {
+  if (text.empty()) fail("the value is empty");
+  return text;
+}
+
+// 0 for a unit that is not known.
+double unit_bytes(std::string_view unit) {
+  if (unit.empty() || unit == "b") return 1;
+  const size_t prefix = std::string_view("kmgt").find(unit.front());
+  unit.remove_prefix(1);
+  if (prefix == std::string_view::npos || !(unit.empty() || unit == "i" || unit == "ib" || unit == "b")) {
+    return 0;
+  }
+  return std::pow(unit == "b" ? 1000.0 : 1024.0, static_cast<double>(prefix + 1));
+}
+
+uint64_t parse_size(const std::string& text) {
+  double count = 0;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), count).ptr;
+  std::string unit = lowercase(std::string(end, text.data() + text.size()));
+  std::erase(unit, ' ');
+  const double bytes = count * unit_bytes(unit);
+  if (!(bytes >= 1 && bytes <= 0x1p62)) fail("expected a size such as 512M or 1.5GiB, got '{}'", text);
+  return static_cast<uint64_t>(bytes);
+}
+
+}  // namespace
+
+Flag switch_flag(std::string name, std::string help, bool& target) {
+  return {
+      std::move(name), std::move(help), "", [&target](const std::string& text) {
+        const std::string word = parse_choice(text, {"true", "false", "1", "0", "yes", "no", "on", "off"});
+        target = word == "true" || word == "1" || word == "yes" || word == "on";
+      }};
+}
+
+Flag text_flag(std::string name, std::string help, std::string& target) {
+  return {std::move(name), std::move(help), "TEXT",
+          [&target](const std::string& text) { target = not_empty(text); }, target};
+}
+
+Flag list_flag(std::string name, std::string help, std::vector<std::string>& target) {
+  return {std::move(name),
+          std::move(help),
+          "TEXT",
+          [&target](const std::string& text) { target.push_back(not_empty(text)); },
+          "",
+          true};
+}
+
+Flag choice_flag(std::string name, std::string help, std::string& target, std::vector<std::string> choices) {
+  std::string value_name = fmt::format("{}", fmt::join(choices, "|"));
+  return {std::move(name), std::move(help), std::move(value_name),
+          [&target, choices = std::move(choices)](const std::string& text) {
+            target = parse_choice(text, choices);
+          },
+          target};
+}
+
+Flag integer_flag(std::string name, std::string help, int& target, int min, int max) {
+  return {std::move(name), std::move(help), "N",
+          [&target, min, max](const std::string& text) { target = parse_number(text, min, max); },
+          std::to_string(target)};
+}
+
+Flag integer_flag(std::string name, std::string help, std::optional<int>& target, int min, int max) {
+  return {std::move(name), std::move(help), "N",
+          [&target, min, max](const std::string& text) { target = parse_number(text, min, max); }};
+}
+
+Flag number_flag(std::string name, std::string help, std::optional<double>& target, double min, double max) {
+  return {std::move(name), std::move(help), "X",
+          [&target, min, max](const std::string& text) { target = parse_number(text, min, max); }};
+}
+
+Flag size_flag(std::string name, std::string help, std::optional<uint64_t>& target) {
+  return {std::move(name), std::move(help), "SIZE",
+          [&target](const std::string& text) { target = parse_size(text); }};
+}
+
+std::string format_size(uint64_t bytes) {
+  constexpr std::array units{"KiB", "MiB", "GiB", "TiB"};
+  double count = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; count >= 1024 && unit + 1 < units.size(); ++unit) count /= 1024;
+  return fmt::format("{:.1f} {}", count, units.at(unit));
+}
+
+}  // namespace cleave

@@ -1,0 +1,108 @@
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <cstdlib>
+#include <exception>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/command.h"
+
+namespace cleave {
+namespace {
+
+constexpr int kUsageStatus = 2;
+
+struct Listed {
+  std::string name;
+  std::string summary;
+  std::unique_ptr<Command> command;
+};
+
+std::vector<Listed> list_commands() {
+  std::vector<Listed> commands;
+  commands.push_back({"serve", "Serve a model over OpenAI's API", make_serve_command()});
+  return commands;
+}
+
+bool is_positional(const Flag& flag) { return !flag.name.starts_with('-'); }
+
+std::string variable_for(const Flag& flag) {
+  std::string name = "CLEAVE_";
+  for (const unsigned char letter : flag.name.substr(flag.name.find_first_not_of('-'))) {
+    name += letter == '-' ? '_' : static_cast<char>(std::toupper(letter));
+  }
+  return name;
+}
+
+void declare(CLI::App& app, const Flag& flag) {
+  const std::string help = fmt::format("{} [{}]", flag.help, variable_for(flag));
+  if (flag.value_name.empty()) {
+    app.add_flag(flag.name, help)->take_last();
+    return;
+  }
+  CLI::Option* option = app.add_option(flag.name, CLI::callback_t(), help)->take_all();
+  if (!is_positional(flag)) option->type_name(flag.value_name)->default_str(flag.default_text);
+  if (is_positional(flag) && flag.repeatable) option->expected(1, -1)->allow_extra_args();
+}
+
+// CLI11 could read the variables, but would also reject those of commands that are not being run.
+void apply(const CLI::App& app, const Flag& flag) {
+  std::string source = flag.name;
+  std::vector<std::string> values = app.get_option(flag.name)->results();
+  const char* variable = std::getenv(variable_for(flag).c_str());
+  if (values.empty() && variable != nullptr && *variable != '\0') {
+    source = variable_for(flag);
+    values = flag.repeatable ? CLI::detail::split(variable, ',') : std::vector<std::string>{variable};
+    for (std::string& value : values) CLI::detail::trim(value);
+  }
+  if (values.empty() && is_positional(flag)) fail("{} is required: {}", flag.name, flag.help);
+  try {
+    for (const std::string& value : values) flag.set(value);
+  } catch (const Error& error) {
+    fail("{}: {}", source, error.what());
+  }
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("An inference server for language models", "cleave");
+  app.set_version_flag("--version", "cleave " CLEAVE_VERSION);
+  app.require_subcommand(0, 1);
+  const std::vector<Listed> commands = list_commands();
+  for (const Listed& listed : commands) {
+    CLI::App* subcommand = app.add_subcommand(listed.name, listed.summary);
+    for (const Flag& flag : listed.command->flags()) declare(*subcommand, flag);
+  }
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kUsageStatus;
+  }
+  for (const Listed& listed : commands) {
+    if (!app.got_subcommand(listed.name)) continue;
+    try {
+      for (const Flag& flag : listed.command->flags()) apply(*app.get_subcommand(listed.name), flag);
+    } catch (const Error& error) {
+      log::error("{}", error.what());
+      return kUsageStatus;
+    }
+    return listed.command->run();
+  }
+  fmt::print(stderr, "{}", app.help());
+  return kUsageStatus;
+}
+
+}  // namespace
+}  // namespace cleave
+
+int main(int argc, char** argv) {
+  try {
+    return cleave::run(argc, argv);
+  } catch (const std::exception& error) {
+    cleave::log::write(cleave::log::Level::error, error.what());
+    return EXIT_FAILURE;
+  }
+}
