@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace cleave {
+
+struct HubFile {
+  uint64_t size = 0;
+  std::string hash;  // SHA-256 for a file in LFS, otherwise its git blob's SHA-1; names it in the cache
+};
+
+// The files of one commit, by their path in the repository.
+struct Revision {
+  std::string commit;
+  std::map<std::string, HubFile> files;
+};
+
+inline constexpr size_t kSha1Digits = 40;
+inline constexpr size_t kSha256Digits = 64;
+
+// Hashes and file names from the hub become paths, so these checks keep them inside the cache.
+bool is_hash(std::string_view text);
+bool is_safe_file_name(std::string_view name);
+
+struct ModelFiles {
+  bool gguf = false;
+  std::vector<std::string> side_files;
+  std::vector<std::string> weights;  // a split GGUF's first part is first
+};
+
+// The weight files that a safetensors index names.
+using ShardReader = std::function<std::vector<std::string>(const std::string& index)>;
+
+// The files that serving needs, and no others. `quant` may be empty. Throws an Error that says what the
+// repository lacks, or which choices it offers.
+ModelFiles choose_model_files(const std::string& repository, const std::string& quant,
+                              const Revision& revision, const ShardReader& read_shards);
+
+}  // namespace cleave
