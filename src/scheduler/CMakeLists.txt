@@ -1,0 +1,1 @@
+cleave_layer(scheduler cleave_plan)

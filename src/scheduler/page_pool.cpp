@@ -1,0 +1,106 @@
+#include "scheduler/page_pool.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace cleave {
+
+PagePool::PagePool(const StateSpec& spec, uint64_t budget_bytes, PrefixTree& tree)
+    : tree_(tree), budget_bytes_(budget_bytes) {
+  for (const StateKind& kind : spec.kinds) kinds_.emplace_back().page_bytes = kind.page_bytes;
+}
+
+PageId PagePool::allocate(int kind) {
+  Kind& own = kinds_[kind];
+  while (own.spare.empty() && committed_bytes_ + own.page_bytes > budget_bytes_) {
+    const auto other = std::ranges::find_if(kinds_, [](const Kind& each) { return !each.spare.empty(); });
+    if (other != kinds_.end()) {
+      release_spare(static_cast<int>(other - kinds_.begin()));
+    } else {
+      evict_oldest();
+    }
+  }
+  if (own.spare.empty()) own.spare.push_back(commit(kind));
+  const PageId id = own.spare.back();
+  own.spare.pop_back();
+  own.pages[id] = {.holders = 1};
+  held_bytes_ += own.page_bytes;
+  return id;
+}
+
+void PagePool::hold(PageRef page) {
+  Page& state = (*this)[page];
+  if (state.holders++ > 0) return;
+  evictable_.erase(state.in_evictable);
+  held_bytes_ += kinds_[page.kind].page_bytes;
+}
+
+void PagePool::drop(PageRef page) {
+  Page& state = (*this)[page];
+  if (--state.holders > 0) return;
+  held_bytes_ -= kinds_[page.kind].page_bytes;
+  if (state.node != nullptr) {
+    state.in_evictable = evictable_.insert(evictable_.end(), page);
+  } else {
+    kinds_[page.kind].spare.push_back(page.id);
+  }
+}
+
+void PagePool::cache(PageRef page, PrefixNode* node) {
+  Page& state = (*this)[page];
+  if (state.node != nullptr) uncache(page);
+  if (node->pages[page.kind] != kNoPage) return;
+  node->pages[page.kind] = page.id;
+  ++node->dependents;
+  state.node = node;
+}
+
+void PagePool::evict_all() {
+  while (!evictable_.empty()) evict_oldest();
+}
+
+bool PagePool::has_spares() const {
+  return std::ranges::any_of(kinds_, [](const Kind& kind) { return !kind.spare.empty(); });
+}
+
+std::vector<PageRelease> PagePool::take_releases(size_t spares) {
+  for (int kind = 0; kind < std::ssize(kinds_); ++kind) {
+    while (kinds_[kind].spare.size() > spares) release_spare(kind);
+  }
+  return std::exchange(releases_, {});
+}
+
+PageId PagePool::commit(int kind) {
+  Kind& own = kinds_[kind];
+  committed_bytes_ += own.page_bytes;
+  if (own.released.empty()) {
+    own.pages.emplace_back();
+    return static_cast<PageId>(own.pages.size() - 1);
+  }
+  const PageId id = own.released.top();
+  own.released.pop();
+  return id;
+}
+
+void PagePool::release_spare(int kind) {
+  Kind& own = kinds_[kind];
+  releases_.push_back({kind, own.spare.back()});
+  own.released.push(own.spare.back());
+  own.spare.pop_back();
+  committed_bytes_ -= own.page_bytes;
+}
+
+void PagePool::evict_oldest() {
+  const PageRef page = evictable_.front();
+  evictable_.pop_front();
+  uncache(page);
+  kinds_[page.kind].spare.push_back(page.id);
+}
+
+void PagePool::uncache(PageRef page) {
+  PrefixNode* node = std::exchange((*this)[page].node, nullptr);
+  node->pages[page.kind] = kNoPage;
+  tree_.leave(node);
+}
+
+}  // namespace cleave

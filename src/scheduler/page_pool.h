@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <queue>
+#include <vector>
+
+#include "plan/step.h"
+#include "scheduler/prefix_tree.h"
+
+namespace cleave {
+
+struct PageRef {
+  int kind = 0;
+  PageId id = kNoPage;
+};
+
+// The pages of every kind, within one budget of bytes. A page that has memory is held, or cached in the
+// tree, or both, or else spare. Room for a new page comes from a spare one, then from the budget, and
+// last from the cached page that nobody has held for longest.
+class PagePool {
+ public:
+  struct Page {
+    int holders = 0;
+    PrefixNode* node = nullptr;  // under which it is cached
+    int written = 0;             // tokens that it holds before the chunks of the coming step run
+    PageId origin = kNoPage;     // from which the coming step copies it
+    std::list<PageRef>::iterator in_evictable;
+  };
+
+  PagePool(const StateSpec& spec, uint64_t budget_bytes, PrefixTree& tree);
+
+  Page& operator[](PageRef page) { return kinds_[page.kind].pages[page.id]; }
+
+  uint64_t held_bytes() const { return held_bytes_; }
+  uint64_t available_bytes() const { return budget_bytes_ - held_bytes_; }
+
+  // An empty page with one holder. Its bytes must be available.
+  PageId allocate(int kind);
+
+  void hold(PageRef page);
+  void drop(PageRef page);
+
+  // Moves a held page to `node`, or out of the tree if the node has such a page already.
+  void cache(PageRef page, PrefixNode* node);
+
+  void evict_all();
+
+  // Whether any page has memory, but nothing in it.
+  bool has_spares() const;
+
+  // The pages to give back to the system before the coming step, which leave at most `spares` of each kind.
+  std::vector<PageRelease> take_releases(size_t spares);
+
+ private:
+  struct Kind {
+    uint64_t page_bytes = 0;
+    std::vector<Page> pages;
+    std::vector<PageId> spare;
+    // Lowest first, which keeps the memory in use together.
+    std::priority_queue<PageId, std::vector<PageId>, std::greater<>> released;
+  };
+
+  PageId commit(int kind);
+  void release_spare(int kind);
+  void evict_oldest();
+  void uncache(PageRef page);
+
+  PrefixTree& tree_;
+  uint64_t budget_bytes_;
+  uint64_t held_bytes_ = 0;
+  uint64_t committed_bytes_ = 0;
+  std::vector<Kind> kinds_;
+  std::list<PageRef> evictable_;  // least recently held first
+  std::vector<PageRelease> releases_;
+};
+
+}  // namespace cleave

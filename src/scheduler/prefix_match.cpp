@@ -1,0 +1,90 @@
+#include "scheduler/prefix_match.h"
+
+#include <algorithm>
+
+#include "scheduler/footprint.h"
+
+namespace cleave {
+namespace {
+
+bool is_slot(const StateKind& kind) { return kind.retention == Retention::slot; }
+
+// Follows a path down the tree, remembering for each kind the last block that had no page.
+class Gaps {
+ public:
+  explicit Gaps(const StateSpec& spec) : spec_(spec), last_gap_(spec.kinds.size(), -1) {}
+
+  void pass(const PrefixNode& node, int block) {
+    for (size_t kind = 0; kind < last_gap_.size(); ++kind) {
+      if (node.pages[kind] == kNoPage) last_gap_[kind] = block;
+    }
+  }
+
+  // Whether the blocks passed hold all that the token at `position` reads of them.
+  bool allow(int position) const {
+    for (size_t index = 0; index < last_gap_.size(); ++index) {
+      const StateKind& kind = spec_.kinds[index];
+      const int first_read = is_slot(kind) ? position / kPageTokens - 1 : first_live_block(kind, position);
+      if (last_gap_[index] >= first_read) return false;
+    }
+    return true;
+  }
+
+ private:
+  const StateSpec& spec_;
+  std::vector<int> last_gap_;
+};
+
+// The tokens that can be copied from all of a node's pages before the coming step, or -1 if one is missing.
+int written_tokens(PagePool& pool, const PrefixNode& node) {
+  int written = kPageTokens;
+  for (int kind = 0; kind < std::ssize(node.pages); ++kind) {
+    if (node.pages[kind] == kNoPage) return -1;
+    written = std::min(written, pool[{kind, node.pages[kind]}].written);
+  }
+  return written;
+}
+
+}  // namespace
+
+PrefixMatch match_prefix(const StateSpec& spec, PrefixTree& tree, PagePool& pool, const SequenceState& state,
+                         Tokens tokens, bool copies, uint64_t step) {
+  const bool has_slot = std::ranges::any_of(spec.kinds, is_slot);
+  const int own_blocks = state.position / kPageTokens;
+  PrefixMatch match{.position = state.position, .known = own_blocks * kPageTokens};
+  if (has_slot && !copies) return match;
+
+  Gaps gaps(spec);
+  const PrefixNode* last = state.path.back();
+  while (match.known + kPageTokens <= std::ssize(tokens)) {
+    PrefixNode* node = tree.find(last, tokens.subspan(match.known, kPageTokens));
+    if (node == nullptr) break;
+    gaps.pass(*node, match.known / kPageTokens);
+    match.blocks.push_back(node);
+    match.known += kPageTokens;
+    if (gaps.allow(match.known)) match.position = match.known;
+    last = node;
+  }
+
+  if (has_slot) {
+    // Checkpoints are taken only at the ends of blocks, and only after the step that reaches them.
+    if (!match.blocks.empty() && last->step == step) match.coming = match.known;
+  } else if (copies) {
+    const Tokens rest = tokens.subspan(match.known);
+    for (const auto& [node, common] :
+         tree.relatives(last, rest.first(std::min<size_t>(rest.size(), kPageTokens)))) {
+      const int written = written_tokens(pool, *node);
+      if (written < 0 || common == 0 || !gaps.allow(match.known + common)) continue;
+      match.coming = std::max(match.coming, match.known + common);
+      const int position = match.known + std::min(common, written);
+      if (written > 0 && position > match.position && gaps.allow(position)) {
+        match.position = position;
+        match.tail = node;
+      }
+    }
+  }
+  match.blocks.resize(match.position / kPageTokens - own_blocks);
+  return match;
+}
+
+}  // namespace cleave

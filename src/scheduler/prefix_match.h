@@ -1,0 +1,33 @@
+#pragma once
+
+#include <vector>
+
+#include "scheduler/page_pool.h"
+#include "scheduler/prefix_tree.h"
+
+namespace cleave {
+
+// Where a sequence has got to, and the state that it holds.
+struct SequenceState {
+  int position = 0;
+  std::vector<PrefixNode*> path;           // its scope's root, then the node of each full block
+  std::vector<std::vector<PageId>> pages;  // as in a Chunk
+  int fork = 0;                            // where it parts from cached tokens that lacked a checkpoint
+};
+
+// The longest position that every kind of state can restore.
+struct PrefixMatch {
+  int position = 0;
+  std::vector<PrefixNode*> blocks;  // the full ones that it adds to the sequence's path
+  PrefixNode* tail = nullptr;       // holds the rest, if the position is inside a block
+
+  int known = 0;   // the end of the last full block whose tokens are in the tree, cached or not
+  int coming = 0;  // what is likely to match once the step being planned has run
+};
+
+// Looks for a position from the sequence's own up to tokens.size(). Without `copies`, it finds only what
+// can be restored by sharing whole pages. It takes time in proportion to the blocks that match.
+PrefixMatch match_prefix(const StateSpec& spec, PrefixTree& tree, PagePool& pool, const SequenceState& state,
+                         Tokens tokens, bool copies, uint64_t step);
+
+}  // namespace cleave

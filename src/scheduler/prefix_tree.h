@@ -1,0 +1,73 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/numbers.h"
+#include "plan/state_spec.h"
+
+namespace cleave {
+
+using Tokens = std::span<const TokenId>;
+
+// Up to one page of tokens that follow those of its parent. Only a full node has children.
+struct PrefixNode {
+  uint64_t id = 0;
+  PrefixNode* parent = nullptr;  // null for the root of a cache scope
+  std::vector<TokenId> tokens;
+  // Per kind of state, the page that holds these tokens, if it is cached. For a slot, a checkpoint after
+  // them.
+  std::vector<PageId> pages;
+  int dependents = 0;  // children, pages and sequences; the node goes with the last of them
+  uint64_t step = 0;   // in which it was added
+};
+
+// The token sequences that have been computed, as a radix tree whose edges are pages.
+class PrefixTree {
+ public:
+  struct Relative {
+    PrefixNode* node;
+    int common_tokens;
+  };
+
+  explicit PrefixTree(int kinds) : kinds_(kinds) {}
+
+  // These two find or add a node and count one more dependent of it, which `leave` takes back.
+  PrefixNode* enter_scope(const std::string& scope);
+  PrefixNode* enter(PrefixNode* parent, Tokens tokens, uint64_t step);
+  void leave(PrefixNode* node);
+
+  PrefixNode* find(const PrefixNode* parent, Tokens tokens);
+
+  // The few children of `parent` that start with the most of `tokens`.
+  std::vector<Relative> relatives(const PrefixNode* parent, Tokens tokens);
+
+  size_t size() const { return nodes_.size(); }
+
+ private:
+  // Its tokens are those of the node that it maps to.
+  struct Key {
+    uint64_t parent;
+    Tokens tokens;
+
+    bool operator<(const Key& other) const {
+      return parent != other.parent ? parent < other.parent
+                                    : std::ranges::lexicographical_compare(tokens, other.tokens);
+    }
+  };
+
+  static Key key(const PrefixNode* parent, Tokens tokens) {
+    return {parent != nullptr ? parent->id : 0, tokens};
+  }
+
+  int kinds_;
+  uint64_t last_id_ = 0;
+  // One sorted table for all nodes: similar siblings are neighbours, and no operation recurses.
+  std::map<Key, PrefixNode> nodes_;
+};
+
+}  // namespace cleave

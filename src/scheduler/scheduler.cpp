@@ -1,0 +1,194 @@
+#include "scheduler/scheduler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+#include <utility>
+
+#include "base/error.h"
+#include "scheduler/batch.h"
+#include "scheduler/footprint.h"
+
+namespace cleave {
+namespace {
+
+// One step in so many starts with the oldest prompt, which shorter or more urgent ones could otherwise
+// starve.
+constexpr uint64_t kOldestPromptTurn = 4;
+
+}  // namespace
+
+Scheduler::Scheduler(SchedulerOptions options)
+    : options_(std::move(options)),
+      cache_(options_.state, options_.budget_bytes, options_.max_step_tokens),
+      costs_(options_.state) {
+  // Every running sequence must be able to have a token in every step.
+  options_.max_sequences = std::min(options_.max_sequences, options_.max_step_tokens);
+}
+
+void Scheduler::add(SequenceRequest request) {
+  const int length = std::max(request.max_length, static_cast<int>(request.start.history.size()));
+  if (peak_bytes(options_.state, 0, length, options_.max_step_tokens) > options_.budget_bytes) {
+    cleave::fail("a sequence of {} tokens does not fit in a cache of {} bytes", length,
+                 options_.budget_bytes);
+  }
+  const SequenceId id = request.id;
+  Sequence& sequence = sequences_.try_emplace(id, Sequence{std::move(request)}).first->second;
+  sequence.rank = {sequence.priority, arrivals_++};
+  // The scores of a prompt go out with its first token.
+  sequence.scoring =
+      sequence.start.sampling.prompt_logprobs && sequence.length() == sequence.start.prompt_tokens;
+  waiting_.push(sequence);
+}
+
+void Scheduler::remove(SequenceId id) {
+  const auto found = sequences_.find(id);
+  if (found == sequences_.end()) return;
+  if (found->second.running) unseat(found->second);
+  waiting_.forget(found->second, now_);
+  sequences_.erase(found);
+}
+
+bool Scheduler::has_work() const { return !sequences_.empty() || !ended_.empty() || cache_.has_spares(); }
+
+const StepPlan& Scheduler::plan(Seconds now) {
+  now_ = now;
+  plan_ = {};
+  waiting_.promote_overdue(now);
+  make_room();
+  admit();
+  fill_batch();
+  plan_.ended = std::exchange(ended_, {});
+  cache_.finish_plan(plan_, sequences_.empty());
+  return plan_;
+}
+
+std::vector<Progress> Scheduler::complete(StepResult result, Seconds now) {
+  if (!plan_.chunks.empty()) costs_.observe(load_, now - now_);
+  now_ = now;
+  for (const Chunk& chunk : plan_.chunks) cache_.settle(sequences_.at(chunk.sequence).state, chunk.position);
+  cache_.finish_step();
+
+  std::vector<Progress> progress;
+  for (size_t i = 0; i < plan_.chunks.size(); ++i) {
+    if (auto made = advance(plan_.chunks[i], std::move(result.chunks[i]))) {
+      if (made->ended) remove(made->sequence);
+      progress.push_back(std::move(*made));
+    }
+  }
+  return progress;
+}
+
+std::vector<Progress> Scheduler::fail(const std::string& error) {
+  // A worker that fails even a plan with no chunks is not asked again, or it would be asked forever.
+  if (!plan_.chunks.empty()) ended_ = plan_.ended;
+  cache_.finish_step();
+  std::vector<Progress> progress;
+  for (const Chunk& chunk : plan_.chunks) {
+    progress.push_back({.sequence = chunk.sequence, .ended = true, .error = error});
+    remove(chunk.sequence);
+  }
+  while (!running_.empty()) preempt_last();
+  cache_.clear();
+  return progress;
+}
+
+SchedulerStats Scheduler::stats() const {
+  return {running_.size(), waiting_.size(), cache_.held_bytes(), preemptions_, cache_.tree_size()};
+}
+
+uint64_t Scheduler::claim(const Sequence& sequence) const {
+  return cache_.claim(sequence.state, sequence.length());
+}
+
+// Output is not claimed in advance, so the running sequences can outgrow the budget.
+void Scheduler::make_room() {
+  claimed_bytes_ = 0;
+  for (const auto& [rank, sequence] : running_) claimed_bytes_ += claim(*sequence);
+  while (claimed_bytes_ > cache_.available_bytes()) preempt_last();
+}
+
+// Nobody passes the front of the queue, or a large request might never find room.
+void Scheduler::admit() {
+  while (Sequence* next = waiting_.front()) {
+    if (std::ssize(running_) < options_.max_sequences &&
+        claimed_bytes_ + cache_.claim(next->cache_scope, next->skippable(), next->length()) <=
+            cache_.available_bytes()) {
+      waiting_.erase(*next);
+      running_.emplace(next->rank, next);
+      next->running = true;
+      next->admitted = next->admitted.value_or(now_);
+      next->state = cache_.open(next->cache_scope);
+      skip_cached(*next, cache_);
+      claimed_bytes_ += claim(*next);
+    } else if (!running_.empty() && next->priority < running_.rbegin()->first.priority) {
+      preempt_last();
+    } else {
+      return;
+    }
+  }
+}
+
+void Scheduler::preempt_last() {
+  Sequence& sequence = *running_.rbegin()->second;
+  claimed_bytes_ -= claim(sequence);
+  unseat(sequence);
+  waiting_.push(sequence);
+  ++preemptions_;
+}
+
+void Scheduler::unseat(Sequence& sequence) {
+  running_.erase(sequence.rank);
+  sequence.running = false;
+  cache_.close(sequence.state);
+  if (std::exchange(sequence.known_to_worker, false)) ended_.push_back(sequence.id);
+}
+
+void Scheduler::fill_batch() {
+  Batch batch(cache_, costs_, options_.max_step_tokens, plan_.chunks);
+  std::vector<Sequence*> prompts;
+  for (const auto& [rank, sequence] : running_) {
+    if (sequence->decoding()) {
+      batch.add_stream(*sequence);
+    } else {
+      prompts.push_back(sequence);
+    }
+  }
+  std::ranges::sort(prompts, {}, [](const Sequence* prompt) {
+    return std::tuple(prompt->priority, prompt->remaining(), prompt->rank.order);
+  });
+  if (!prompts.empty() && ++steps_ % kOldestPromptTurn == 0) {
+    const auto oldest =
+        std::ranges::min_element(prompts, {}, [](const Sequence* prompt) { return prompt->rank.order; });
+    std::rotate(prompts.begin(), oldest, oldest + 1);
+  }
+  for (Sequence* prompt : prompts) {
+    if (!batch.add_prompt(*prompt)) break;
+  }
+  load_ = batch.load();
+}
+
+std::optional<Progress> Scheduler::advance(const Chunk& chunk, ChunkResult result) {
+  Sequence& sequence = sequences_.at(chunk.sequence);
+  // After preemption, a chunk may begin with tokens that were scored before.
+  for (int i = 0; i < std::ssize(result.scores); ++i) {
+    if (!std::isfinite(result.scores[i].chosen.logprob)) result.error = "the prompt's logits are not finite";
+    if (chunk.position + i == std::ssize(sequence.scores))
+      sequence.scores.push_back(std::move(result.scores[i]));
+  }
+  if (!result.error.empty()) return Progress{.sequence = sequence.id, .ended = true, .error = result.error};
+  if (sequence.remaining() > 0) return std::nullopt;
+
+  if (result.token) sequence.start.history.push_back(*result.token);
+  sequence.first_token = sequence.first_token.value_or(now_);
+  sequence.scoring = false;
+  return Progress{.sequence = sequence.id,
+                  .token = result.token,
+                  .logprobs = std::move(result.logprobs),
+                  .prompt_logprobs = std::exchange(sequence.scores, {}),
+                  .cached_tokens = sequence.cached_tokens,
+                  .admitted = sequence.admitted.value_or(now_),
+                  .ended = !sequence.generates()};
+}
+
+}  // namespace cleave

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "plan/step.h"
+#include "scheduler/cost_model.h"
+#include "scheduler/sequence.h"
+#include "scheduler/state_cache.h"
+#include "scheduler/wait_queue.h"
+
+namespace cleave {
+
+struct SchedulerOptions {
+  StateSpec state;
+  uint64_t budget_bytes = 0;
+  int max_sequences = 256;  // running at once
+  int max_step_tokens = 512;
+};
+
+// What a step did for a sequence whose whole history is now computed, or that failed.
+struct Progress {
+  SequenceId sequence = 0;
+  std::optional<TokenId> token;
+  std::optional<Logprobs> logprobs;
+  std::vector<Logprobs> prompt_logprobs;  // all of them, the first time
+  int cached_tokens = 0;                  // of the prompt
+  Seconds admitted = 0;                   // when it first left the queue
+  bool ended = false;                     // by its max_length or an error; the scheduler has forgotten it
+  std::string error;
+};
+
+struct SchedulerStats {
+  size_t running = 0;
+  size_t waiting = 0;
+  uint64_t held_bytes = 0;  // by running sequences
+  uint64_t preemptions = 0;
+  size_t tree_nodes = 0;
+};
+
+// Decides what each step of one worker computes, and in which pages. It reads no clock and does no I/O:
+// the same calls give the same plans. Each plan is answered by `complete` or `fail` before any other call.
+class Scheduler {
+ public:
+  explicit Scheduler(SchedulerOptions options);
+
+  // Throws if the sequence could not fit in the budget even alone.
+  void add(SequenceRequest request);
+
+  // Does nothing for a sequence that has ended.
+  void remove(SequenceId id);
+
+  // Also true when there is only tidying up to do, which takes a plan with no chunks.
+  bool has_work() const;
+
+  const StepPlan& plan(Seconds now);
+  std::vector<Progress> complete(StepResult result, Seconds now);
+
+  // The step's sequences end with the error. What it wrote is unknown, so all others start over.
+  std::vector<Progress> fail(const std::string& error);
+
+  SchedulerStats stats() const;
+
+ private:
+  uint64_t claim(const Sequence& sequence) const;
+  void make_room();
+  void admit();
+  void preempt_last();
+  void unseat(Sequence& sequence);
+  void fill_batch();
+  std::optional<Progress> advance(const Chunk& chunk, ChunkResult result);
+
+  SchedulerOptions options_;
+  StateCache cache_;
+  CostModel costs_;
+  std::unordered_map<SequenceId, Sequence> sequences_;
+  WaitQueue waiting_;
+  std::map<Rank, Sequence*> running_;
+  std::vector<SequenceId> ended_;  // of which the worker has not been told
+  uint64_t arrivals_ = 0;
+  uint64_t preemptions_ = 0;
+  uint64_t steps_ = 0;
+
+  // Of the step in hand.
+  Seconds now_ = 0;
+  uint64_t claimed_bytes_ = 0;  // that running sequences need to compute what is left of their histories
+  StepPlan plan_;
+  StepLoad load_;
+};
+
+}  // namespace cleave

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "plan/step.h"
+#include "scheduler/page_pool.h"
+#include "scheduler/prefix_match.h"
+#include "scheduler/prefix_tree.h"
+
+namespace cleave {
+
+// Gives sequences their pages, from the prefix tree where it can. A page enters the tree as soon as a chunk
+// that fills it is planned, which is how a prefix is shared while it is being computed. Full pages are
+// shared and never written again; the page at a sequence's end has one writer, and others copy it.
+class StateCache {
+ public:
+  StateCache(StateSpec spec, uint64_t budget_bytes, int chunk_tokens);
+  StateCache(const StateCache&) = delete;
+  StateCache& operator=(const StateCache&) = delete;
+
+  SequenceState open(const std::string& scope);
+
+  // The sequence's pages stay cached until their room is needed.
+  void close(SequenceState& state);
+
+  uint64_t held_bytes() const { return pool_.held_bytes(); }
+  uint64_t available_bytes() const { return pool_.available_bytes(); }
+
+  // The bytes that a sequence needs, beyond those it holds, to reach `length` tokens.
+  uint64_t claim(const SequenceState& state, int length) const;
+
+  // The same for one that has not begun, and would first skip to as many of `tokens` as are cached.
+  uint64_t claim(const std::string& scope, Tokens tokens, int length);
+
+  // Moves the sequence past as many of `tokens` as are cached. Returns the position that it can expect to
+  // skip to after the step being planned.
+  int skip(SequenceState& state, Tokens tokens);
+
+  // Where a chunk that could run to `end` should stop instead, for a checkpoint to be taken.
+  int chunk_end(const SequenceState& state, int end, int prompt_tokens) const;
+
+  // Moves the sequence to the end of `tokens`, which the step being planned computes. False, with nothing
+  // changed, if there is no room.
+  bool extend(SequenceState& state, Tokens tokens, int prompt_tokens);
+
+  // Adds the releases and copies that the calls since the last step need. An idle cache keeps no spare pages.
+  void finish_plan(StepPlan& plan, bool idle);
+
+  // After a step: `settle` for each sequence that it extended from `position`, then `finish_step`.
+  void settle(SequenceState& state, int position);
+  void finish_step();
+
+  // Forgets every page that no sequence holds.
+  void clear() { pool_.evict_all(); }
+
+  bool has_spares() const { return pool_.has_spares(); }
+  size_t tree_size() const { return tree_.size(); }
+
+ private:
+  int kinds() const { return static_cast<int>(spec_.kinds.size()); }
+  bool is_slot(int kind) const { return spec_.kinds[kind].retention == Retention::slot; }
+
+  PrefixMatch match(const SequenceState& state, Tokens tokens, bool copies);
+  std::vector<PageRef> shared_pages(const PrefixMatch& match) const;
+  std::vector<PageRef> source_pages(const PrefixMatch& match) const;
+  bool can_append_to(PageRef page, const PrefixMatch& match);
+  uint64_t bytes_to_restore(const PrefixMatch& match);
+  void restore(SequenceState& state, const PrefixMatch& match);
+  PageId copy(PageRef from, int tokens);
+  void checkpoint(const SequenceState& state);
+  void descend(SequenceState& state, PrefixNode* child);
+  void vacate(int kind, PageId& entry);
+  void expire(SequenceState& state, int from);
+
+  StateSpec spec_;
+  int chunk_tokens_;
+  PrefixTree tree_;
+  PagePool pool_;
+  uint64_t step_ = 1;
+  std::vector<PageCopy> copies_;  // of the step in hand, which holds both pages of each
+};
+
+}  // namespace cleave
