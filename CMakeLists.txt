@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(cleave VERSION 0.1.0 LANGUAGES CXX)
 
 option(CLEAVE_TESTS "Build the tests" OFF)
+option(CLEAVE_FUZZ "Build the fuzzers; needs Clang" OFF)
 set(CLEAVE_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
 include(cmake/compiler.cmake)
@@ -23,4 +24,8 @@ if(CLEAVE_TESTS)
       add_subdirectory(tests/${layer})
     endif()
   endforeach()
+endif()
+
+if(CLEAVE_TESTS OR CLEAVE_FUZZ)
+  include(cmake/fuzzers.cmake)
 endif()

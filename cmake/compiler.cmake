@@ -18,3 +18,8 @@ if(CLEAVE_SANITIZE)
   add_link_options(-fsanitize=${CLEAVE_SANITIZE})
   set(CMAKE_CXX_FLAGS_RELEASE "-O0")
 endif()
+
+if(CLEAVE_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1")
+endif()

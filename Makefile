@@ -1,0 +1,96 @@
+# docs/development.md describes the targets and variables.
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+CLEAVE_BUILD_DIR ?= build
+JOBS ?= $(shell nproc)
+FILES ?= $(shell find src tests -name '*.cpp' -o -name '*.h')
+LAYERS ?= $(patsubst tests/%/CMakeLists.txt,%,$(wildcard tests/*/CMakeLists.txt))
+FUZZERS ?= $(patsubst tests/fuzz/%_fuzzer.cpp,%,$(wildcard tests/fuzz/*_fuzzer.cpp))
+FUZZ_SECONDS ?= 60
+
+out := $(CLEAVE_BUILD_DIR)
+threaded_layers := base device worker engine http
+memory_checks := -DCLEAVE_SANITIZE=address,undefined
+with_tools := tools=$$(scripts/python-env.sh tools) && PATH="$$tools/bin:$$PATH" &&
+
+# Debian's Rust must come before an old one from rustup.
+ifeq ($(shell scripts/rust-is-recent.sh && echo yes),)
+export PATH := /usr/bin:$(PATH)
+endif
+
+# $(call compile,FOLDER,OPTIONS,TARGETS). Every build shares one copy of the Rust library.
+define compile
+@cmake -S . -B $(1) -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER_LAUNCHER="$$(command -v ccache)" \
+	-DCLEAVE_CARGO_DIR="$(abspath $(out))/cargo" $(2)
+@cmake --build $(1) -j $(JOBS) --target $(3)
+endef
+
+# The sanitizers can fail to start under the wider address randomisation of recent kernels.
+fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+# $(call unit_tests,FOLDER,OPTIONS,LAYERS)
+define unit_tests
+@scripts/setup.sh test
+$(call compile,$(1),-DCLEAVE_TESTS=ON $(2),$(3:=_tests))
+$(fixed_addresses) ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=error \
+	-R "^($$(echo $(3) | tr ' ' '|'))$$"
+endef
+
+.PHONY: build run test build-tests unit e2e sanitize asan tsan lint style tidy format fuzz clean
+.NOTPARALLEL:
+
+build:
+	@scripts/setup.sh
+	$(call compile,$(out),,cleave)
+
+run: build
+	exec $(out)/cleave serve "$(patsubst ~/%,$(HOME)/%,$(MODEL))" $(ARGS)
+
+test: build-tests unit e2e
+
+build-tests:
+	@scripts/setup.sh test
+	$(call compile,$(out),-DCLEAVE_TESTS=ON,all)
+
+unit:
+	$(call unit_tests,$(out),,$(LAYERS))
+
+e2e: build-tests
+	python=$${CLEAVE_PYTHON:-$$(scripts/python-env.sh oracle)/bin/python} && \
+	CLEAVE_BUILD_DIR="$(abspath $(out))" "$$python" -m pytest $(PYTEST_ARGS)
+
+sanitize: asan tsan
+
+asan:
+	$(call unit_tests,$(out)/asan,$(memory_checks),$(LAYERS))
+
+tsan:
+	$(call unit_tests,$(out)/tsan,-DCLEAVE_SANITIZE=thread,$(filter $(threaded_layers),$(LAYERS)))
+
+lint: style tidy
+
+# The checks that need no build.
+style:
+	@scripts/setup.sh lint
+	python3 scripts/check_layers.py
+	@clang-format-16 --dry-run --Werror $(FILES)
+	cargo fmt --manifest-path bridge/Cargo.toml --check
+	@$(with_tools) ruff check && ruff format --check && mypy && shellcheck scripts/*.sh .ci/run
+
+tidy: build-tests
+	@scripts/setup.sh lint
+	cargo clippy --manifest-path bridge/Cargo.toml --target-dir $(out)/cargo --release --locked -- -D warnings
+	@scripts/clang-tidy.sh $(out) $(JOBS) $(filter %.cpp,$(FILES))
+
+format:
+	@scripts/setup.sh lint
+	@clang-format-16 -i $(FILES)
+	cargo fmt --manifest-path bridge/Cargo.toml
+	@$(with_tools) ruff check --fix-only && ruff format
+
+fuzz:
+	@scripts/setup.sh fuzz
+	$(call compile,$(out)/fuzz,-DCMAKE_CXX_COMPILER=clang++-16 -DCLEAVE_FUZZ=ON $(memory_checks),$(FUZZERS:=_fuzzer))
+	@$(fixed_addresses) scripts/fuzz.sh $(out)/fuzz $(FUZZ_SECONDS) $(FUZZERS)
+
+clean:
+	rm -rf build

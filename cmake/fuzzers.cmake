@@ -1,0 +1,22 @@
+# With CLEAVE_FUZZ, a libFuzzer program from each tests/fuzz/NAME_fuzzer.cpp. Without, they are only
+# compiled, so that they keep up with the code.
+set(libraries "")
+foreach(layer IN LISTS CLEAVE_LAYERS)
+  if(TARGET cleave_${layer} AND NOT layer STREQUAL cli)
+    list(APPEND libraries cleave_${layer})
+  endif()
+endforeach()
+
+file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/fuzz/*_fuzzer.cpp)
+foreach(source IN LISTS sources)
+  cmake_path(GET source STEM name)
+  if(CLEAVE_FUZZ)
+    add_executable(${name} ${source})
+    target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(${name} OBJECT ${source})
+    target_compile_options(${name} PRIVATE -O0)
+  endif()
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${name} PRIVATE ${libraries})
+endforeach()

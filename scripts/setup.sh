@@ -1,0 +1,93 @@
+#!/usr/bin/env bash
+# usage: setup.sh [test|lint|fuzz]
+# Makes sure of what a build needs, and of what the named job needs besides. On Debian 12 it installs the
+# missing packages; elsewhere it names them.
+set -euo pipefail
+readonly job=${1:-build}
+
+# need PACKAGE PROBE...
+need() {
+  "${@:2}" &>/dev/null || missing+=("$1")
+}
+
+# has_header HEADER: without reading it, which for some would take seconds.
+has_header() {
+  printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | "${CXX:-g++}" -E -x c++ -
+}
+
+has_boost() {
+  printf '#include <boost/version.hpp>\n#if BOOST_VERSION < 108100\n#error\n#endif\n' | "${CXX:-g++}" -E -x c++ -
+}
+
+has_libfuzzer() {
+  find -L "$(clang++-16 -print-resource-dir)/lib" -name 'libclang_rt.fuzzer*' | grep .
+}
+
+find_missing() {
+  missing=()
+  need g++ "${CXX:-g++}" --version
+  need cmake cmake --version
+  need ninja-build ninja --version
+  need cargo-web "$(dirname "$0")/rust-is-recent.sh"
+  need ca-certificates compgen -G '/etc/ssl/certs/*'
+  need libboost1.81-dev has_boost
+  need libcli11-dev has_header CLI/App.hpp
+  need libcurl4-openssl-dev has_header curl/header.h
+  need libfmt-dev has_header fmt/core.h
+  need libhwloc-dev has_header hwloc.h
+  need libspdlog-dev has_header spdlog/spdlog.h
+  need libssl-dev has_header openssl/evp.h
+  need nlohmann-json3-dev has_header nlohmann/json.hpp
+  need prometheus-cpp-dev has_header prometheus/registry.h
+  if [[ $job == test || $job == lint ]]; then
+    need libgtest-dev has_header gtest/gtest.h
+    need libgmock-dev has_header gmock/gmock.h
+    need python3-venv python3 -c 'import ensurepip'
+  fi
+  if [[ $job == lint ]]; then
+    need clang-format-16 clang-format-16 --version
+    need clang-tidy-16 clang-tidy-16 --version
+    need shellcheck shellcheck --version
+    need rust-web-clippy cargo clippy --version
+    need rustfmt-web cargo fmt --version
+  fi
+  if [[ $job == fuzz ]]; then
+    need clang-16 clang++-16 --version
+    need libclang-rt-16-dev has_libfuzzer
+  fi
+}
+
+give_up() {
+  echo "Cleave needs these packages, as Debian 12 names them: ${missing[*]}" >&2
+  echo "$1" >&2
+  exit 1
+}
+
+apt_get() {
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=300 "$@"
+}
+
+install_missing() {
+  as_root=()
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || give_up "There is no sudo here: install them as root, then try again."
+    as_root=(sudo)
+  fi
+  echo "Installing ${missing[*]}"
+  # One broken third-party source should not stop the rest; a real failure shows in the install.
+  apt_get update || true
+  # Debian's old Rust conflicts with the new one and has to go. Nothing else may be removed unasked.
+  if [[ " ${missing[*]} " == *" cargo-web "* ]]; then
+    apt_get install -y --no-install-recommends cargo-web || return
+  fi
+  apt_get install -y --no-install-recommends --no-remove "${missing[@]}"
+}
+
+find_missing
+((${#missing[@]} > 0)) || exit 0
+if [[ $(grep -scxE 'ID=debian|VERSION_ID="12"' /etc/os-release) != 2 ]]; then
+  give_up "Install their equivalents for this system (cargo-web is a recent Rust), then try again."
+fi
+install_missing || give_up "apt could not install them, for the reason above."
+find_missing
+((${#missing[@]} == 0)) || give_up "They are installed, but other versions on PATH come first."
