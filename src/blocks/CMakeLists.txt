@@ -1,0 +1,1 @@
+cleave_layer(blocks cleave_device cleave_checkpoint)

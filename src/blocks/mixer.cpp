@@ -1,0 +1,23 @@
+#include "blocks/mixer.h"
+
+#include "blocks/attention.h"
+
+namespace cleave {
+
+StateClaim claim_state(StateSpec& state, const StateKind& wanted) {
+  size_t kind = 0;
+  while (kind < state.kinds.size() &&
+         (state.kinds[kind].retention != wanted.retention || state.kinds[kind].window != wanted.window)) {
+    ++kind;
+  }
+  if (kind == state.kinds.size()) state.kinds.push_back({wanted.retention, wanted.window, 0});
+  const StateClaim claim{static_cast<int>(kind), state.kinds[kind].page_bytes};
+  state.kinds[kind].page_bytes += wanted.page_bytes;
+  return claim;
+}
+
+std::unique_ptr<Mixer> load_mixer(const MixerSpec& spec, WeightLoader& loader, StateSpec& state) {
+  return std::visit([&](const auto& mechanism) { return load_block(mechanism, loader, state); }, spec);
+}
+
+}  // namespace cleave

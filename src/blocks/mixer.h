@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+
+#include "blocks/pass.h"
+#include "blocks/weight_loader.h"
+#include "plan/model_spec.h"
+#include "plan/state_spec.h"
+
+namespace cleave {
+
+// One layer's part of every page of one kind of state.
+struct StateClaim {
+  int kind = 0;
+  size_t offset = 0;
+};
+
+// Adds `wanted.page_bytes` to the kind that retains state in the same way, or starts a new kind.
+StateClaim claim_state(StateSpec& state, const StateKind& wanted);
+
+// The part of a layer that lets tokens see each other. It alone has state.
+class Mixer {
+ public:
+  virtual ~Mixer() = default;
+
+  // `out` may be `in`.
+  virtual void forward(Device& device, Pass& pass, Rows in, Rows out) const = 0;
+};
+
+std::unique_ptr<Mixer> load_mixer(const MixerSpec& spec, WeightLoader& loader, StateSpec& state);
+
+}  // namespace cleave

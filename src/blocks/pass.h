@@ -1,0 +1,34 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "blocks/rotary_angles.h"
+#include "device/device.h"
+#include "plan/layout.h"
+
+namespace cleave {
+
+// One kind of state, as a batch sees it.
+struct StateView {
+  std::byte* base = nullptr;
+  size_t page_bytes = 0;
+  std::vector<SequenceRows> sequences;
+};
+
+// A batch on its way through the layers, with the working memory that all of them share.
+struct Pass {
+  Layout layout;
+  std::vector<int> positions;    // of each row
+  std::vector<StateView> state;  // for each kind
+  RotaryAngles angles;
+
+  std::array<Scratch, 4> mixer_scratch;
+
+  // These live from an FFN's submit() to its wait().
+  std::vector<ExpertCall> expert_calls;
+  Rows expert_weights, expert_outputs;
+  Scratch router_scratch, weight_scratch, output_scratch, sum_scratch;
+};
+
+}  // namespace cleave

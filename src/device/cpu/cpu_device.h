@@ -1,0 +1,10 @@
+#pragma once
+
+#include "device/cpu/kernels.h"
+#include "device/device.h"
+
+namespace cleave::cpu {
+
+std::unique_ptr<Device> make_device(const Kernels& kernels, ThreadPool& pool);
+
+}  // namespace cleave::cpu

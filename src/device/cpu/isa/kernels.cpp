@@ -1,0 +1,72 @@
+#include "device/cpu/isa/parts.h"
+
+// The operations on single rows, and the table that gathers all the kernels.
+namespace cleave::cpu::CLEAVE_ISA {
+namespace {
+
+void rms_norm(const float* in, const float* weight, float epsilon, int count, float* out) {
+  Floats squares[2] = {splat(0), splat(0)};
+  for (int i = 0; i < count; i += 2 * kLanes) {
+    CLEAVE_UNROLL for (int half = 0; half < 2; ++half) {
+      const Floats x = load_first(in + i + half * kLanes, count - i - half * kLanes);
+      squares[half] = fma(x, x, squares[half]);
+    }
+  }
+  const float mean = sum_lanes(squares[0] + squares[1]) / static_cast<float>(count);
+  const Floats inverse = splat(1 / __builtin_sqrtf(mean + epsilon));
+  for (int i = 0; i < count; i += kLanes) {
+    store_first(out + i, load_first(in + i, count - i) * inverse * load_first(weight + i, count - i),
+                count - i);
+  }
+}
+
+void add_scaled(const float* in, float scale, int count, float* sum) {
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(sum + i, fma(load(in + i), splat(scale), load(sum + i)));
+  for (; i < count; ++i) sum[i] = __builtin_fmaf(in[i], scale, sum[i]);
+}
+
+void silu_times(const float* gate, int count, float* up) {
+  constexpr float kLog2E = 1.44269504F;
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load_first(gate + i, count - i);
+    const Floats silu = x / (splat(1) + exp2<6>(min(splat(100), x * splat(-kLog2E))));
+    store_first(up + i, silu * load_first(up + i, count - i), count - i);
+  }
+}
+
+void rotate(const float* cosines, const float* sines, int pairs, bool interleaved, float* head) {
+  for (int i = 0; i < pairs; i += kLanes) {
+    const int left = pairs - i;
+    const Floats cosine = load_first(cosines + i, left);
+    const Floats sine = load_first(sines + i, left);
+    float* low = interleaved ? head + 2 * i : head + i;
+    float* high = interleaved ? low + kLanes : low + pairs;
+    const int low_count = interleaved ? 2 * left : left;
+    const int high_count = interleaved ? 2 * left - kLanes : left;
+    Floats first = load_first(low, low_count);
+    Floats second = load_first(high, high_count);
+    if (interleaved) deinterleave(first, second);
+    Floats turned_first = first * cosine - second * sine;
+    Floats turned_second = second * cosine + first * sine;
+    if (interleaved) interleave(turned_first, turned_second);
+    store_first(low, turned_first, low_count);
+    store_first(high, turned_second, high_count);
+  }
+}
+
+}  // namespace
+
+Kernels kernels() {
+  Kernels table{};
+  table.rms_norm = rms_norm;
+  table.add_scaled = add_scaled;
+  table.silu_times = silu_times;
+  table.rotate = rotate;
+  add_float_products(table);
+  add_quant_products(table);
+  add_attention(table);
+  return table;
+}
+
+}  // namespace cleave::cpu::CLEAVE_ISA

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "device/cpu/isa/simd.h"
+#include "device/cpu/kernels.h"
+
+namespace cleave::cpu::CLEAVE_ISA {
+
+// Each source file fills in its own part of the table.
+void add_float_products(Kernels& kernels);
+void add_quant_products(Kernels& kernels);
+void add_attention(Kernels& kernels);
+
+}  // namespace cleave::cpu::CLEAVE_ISA

@@ -1,0 +1,45 @@
+#pragma once
+
+// Everything in this folder is compiled once per instruction set, in a namespace of that name. It must
+// call no inline function from elsewhere at run time: the linker could keep this copy for portable code too.
+
+#include <cstddef>
+#include <cstdint>
+
+#define CLEAVE_INLINE [[gnu::always_inline]] inline
+
+// Tiles stay in registers only if their loops disappear.
+#define CLEAVE_UNROLL _Pragma("GCC unroll 32")
+
+#if defined(__AVX512F__)
+#include "device/cpu/isa/simd_avx512.h"
+#else
+#include "device/cpu/isa/simd_avx2.h"
+#endif
+
+namespace cleave::cpu::CLEAVE_ISA {
+
+inline constexpr float kInfinity = __builtin_inff();
+
+CLEAVE_INLINE constexpr int lesser(int a, int b) { return a < b ? a : b; }
+CLEAVE_INLINE constexpr int greater(int a, int b) { return a > b ? a : b; }
+
+CLEAVE_INLINE Ints splat_word(const void* at) {
+  int32_t word = 0;
+  __builtin_memcpy(&word, at, sizeof word);
+  return splat_int(word);
+}
+
+// 2^x for x up to 126, by its Taylor series; exactly 0 below -100, which keeps subnormals away.
+template <int Degree>
+CLEAVE_INLINE Floats exp2(Floats x) {
+  constexpr float kTerms[] = {1.0F,           0.693147181F,   0.240226507F,  0.0555041087F,
+                              9.61812911e-3F, 1.33335581e-3F, 1.54035304e-4F};
+  const Floats whole = round_nearest(x);
+  const Floats fraction = x - whole;
+  Floats sum = splat(kTerms[Degree]);
+  CLEAVE_UNROLL for (int i = Degree - 1; i >= 0; --i) sum = fma(sum, fraction, splat(kTerms[i]));
+  return zero_where_below(x, splat(-100), times_power_of_two(sum, whole));
+}
+
+}  // namespace cleave::cpu::CLEAVE_ISA

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "device/cpu/packed_form.h"
+#include "plan/state_spec.h"
+
+// The single-threaded inner loops, as one table for each instruction set.
+namespace cleave::cpu {
+
+// How a row of activations is laid out for a product: floats, BF16 or InputBlocks.
+struct InputForm {
+  // Writes whole runs of 32 values, padded with zeros.
+  void (*prepare)(const float* values, int count, std::byte* out);
+  int block_bytes;  // of 32 values
+};
+
+// out[token][i] = inputs[token] . (row i of the panels), for i below `outputs`.
+struct Product {
+  const std::byte* panels;
+  size_t panel_bytes;
+  int outputs;
+  int cols;
+  int tokens;
+  const std::byte* const* inputs;
+  float* const* out;
+  int out_column;  // added to each pointer of `out`
+};
+
+struct ProductKernel {
+  InputForm input;
+  void (*multiply)(const Product& product);
+};
+
+// Attention sums over spans that start at multiples of this, then merges the spans in order.
+inline constexpr int kSpanPages = 4;
+inline constexpr int kSpanTokens = kSpanPages * kPageTokens;
+
+// A softmax-weighted sum in progress: the padded head, then these.
+inline constexpr int kPartialMax = 0;  // the largest score, as a power of two
+inline constexpr int kPartialSum = 1;
+inline constexpr int kPartialExtra = 16;
+
+// Positions, counted from the start of the span; they may reach beyond it.
+struct Visible {
+  int first;
+  int end;
+};
+
+// Query rows that share a KV head, against one span of it. Later rows see no earlier positions.
+struct SpanAttention {
+  const std::byte* pages[kSpanPages + 1];  // the last is only prefetched; null where nothing is visible
+  int padded_head;                         // the head size, rounded up to 16
+  int rows;
+  const std::byte* const* queries;  // prepared, and scaled so that scores are powers of two
+  const Visible* visible;
+  float* partials;
+};
+
+struct Kernels {
+  ProductKernel products[kDTypes.size()];
+
+  void (*rms_norm)(const float* in, const float* weight, float epsilon, int count, float* out);
+  void (*add_scaled)(const float* in, float scale, int count, float* sum);
+  void (*silu_times)(const float* gate, int count, float* up);
+  void (*rotate)(const float* cosines, const float* sines, int pairs, bool interleaved, float* head);
+
+  InputForm query;
+  void (*store_kv)(const float* key, const float* value, int head_size, int slot, std::byte* page);
+  void (*attend_span)(const SpanAttention& span);
+  void (*merge_partials)(const float* next, int rows, int padded_head, float* total);
+};
+
+namespace avx2 {
+Kernels kernels();
+}
+namespace avx512 {
+Kernels kernels();
+}
+namespace avx512_bf16 {
+Kernels kernels();
+}
+
+}  // namespace cleave::cpu

@@ -1,0 +1,191 @@
+#include "device/cpu/products.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "device/cpu/packed_matrix.h"
+
+namespace cleave::cpu {
+namespace {
+
+// A share of a typical second-level cache.
+constexpr size_t kBatchInputBytes = 384 << 10;
+
+// Gate and up values of one pass, which should stay in the first-level cache.
+constexpr int kGatedValues = 4096;
+
+// Reading a panel takes about as long as multiplying it by this many tokens.
+constexpr int kTokensPerRead = 12;
+
+int64_t panel_cost(const Linear& linear, int tokens) {
+  const auto bytes = static_cast<int64_t>(PackedMatrix::of(*linear.matrix).panel_bytes());
+  return bytes * (kTokensPerRead + 2 * tokens) / (kTokensPerRead + 2);
+}
+
+int panels(const Linear& linear) { return PackedMatrix::of(*linear.matrix).panels(); }
+
+}  // namespace
+
+Products::Products(const Kernels& kernels, ThreadPool& pool)
+    : kernels_(kernels), pool_(pool), prepared_(kDTypes.size()), workspaces_(pool.size()) {}
+
+const InputForm& Products::input_form(const Linear& linear) const {
+  return kernels_.products[static_cast<size_t>(linear.matrix->dtype)].input;
+}
+
+size_t Products::input_row_bytes(const Linear& linear) const {
+  // An odd number of cache lines, so that a tile's rows do not compete for the same cache sets.
+  return (ceil_div(ceil_div(linear.matrix->cols, kBlockCols) * input_form(linear).block_bytes, 64) | 1) *
+         size_t{64};
+}
+
+int Products::batch_tokens(const Linear& linear, int tokens) const {
+  const int most = std::max(48, static_cast<int>(kBatchInputBytes / input_row_bytes(linear)));
+  return round_up(ceil_div(tokens, ceil_div(tokens, most)), 6);
+}
+
+void Products::forget_inputs() {
+  for (Prepared& prepared : prepared_) prepared.form = nullptr;
+}
+
+const std::vector<const std::byte*>& Products::prepare(Rows in, const Linear& linear) {
+  const auto form = input_form(linear).prepare;
+  Prepared& prepared = *std::ranges::find_if(
+      prepared_, [&](const Prepared& other) { return other.form == form || other.form == nullptr; });
+  if (prepared.form == nullptr) {
+    const size_t row_bytes = input_row_bytes(linear);
+    std::byte* memory = prepared.memory.bytes(in.count * row_bytes);
+    prepared.form = form;
+    prepared.rows.resize(in.count);
+    for_each_row(pool_, in.count, 8 * in.width, [&](int row) {
+      form(in[row], in.width, memory + row * row_bytes);
+      prepared.rows[row] = memory + row * row_bytes;
+    });
+  }
+  return prepared.rows;
+}
+
+void Products::multiply(const Batch& batch, int first_panel, int end_panel, int out_column) const {
+  const PackedMatrix& matrix = PackedMatrix::of(*batch.linear->matrix);
+  const int first = first_panel * kPanelRows;
+  const int outputs = std::min(matrix.rows, end_panel * kPanelRows) - first;
+  kernels_.products[static_cast<size_t>(matrix.dtype)].multiply(
+      {matrix.panel(first_panel), matrix.panel_bytes(), outputs, matrix.cols, batch.tokens, batch.inputs,
+       batch.out, out_column});
+  if (batch.linear->bias.empty()) return;
+  for (int token = 0; token < batch.tokens; ++token) {
+    kernels_.add_scaled(&batch.linear->bias[first], 1, outputs, batch.out[token] + out_column);
+  }
+}
+
+void Products::add_batches(const Linear& linear, const std::byte* const* inputs, float* const* out,
+                           int tokens) {
+  for (int first = 0, step = batch_tokens(linear, tokens); first < tokens; first += step) {
+    batches_.push_back({&linear, inputs + first, out + first, std::min(step, tokens - first)});
+  }
+}
+
+void Products::run_batches() {
+  work_.clear();
+  for (const Batch& batch : batches_)
+    work_.add(panels(*batch.linear), panel_cost(*batch.linear, batch.tokens));
+  work_.divide(tasks_for(work_.cost(), pool_.size()));
+  work_.run(pool_, [&](const Piece& piece, int /*thread*/) {
+    multiply(batches_[piece.job], piece.first, piece.end, piece.first * kPanelRows);
+  });
+}
+
+void Products::linear(Rows in, std::span<const Projection> projections) {
+  if (in.count == 0) return;
+  forget_inputs();
+  batches_.clear();
+  out_rows_.resize(projections.size() * in.count);
+  float** out = out_rows_.data();
+  for (const Projection& projection : projections) {
+    for (int row = 0; row < in.count; ++row) out[row] = projection.out[row];
+    add_batches(*projection.linear, prepare(in, *projection.linear).data(), out, in.count);
+    out += in.count;
+  }
+  run_batches();
+}
+
+// Sorts the calls by expert, and plans both halves of each expert that has any.
+void Products::group_calls(Rows in, std::span<const Expert> experts, std::span<const ExpertCall> calls,
+                           Rows out) {
+  expert_starts_.assign(experts.size() + 1, 0);
+  size_t hidden_bytes = 0;
+  for (const ExpertCall& call : calls) {
+    ++expert_starts_[call.expert];
+    hidden_bytes += input_row_bytes(experts[call.expert].down);
+  }
+  std::partial_sum(expert_starts_.begin(), expert_starts_.end(), expert_starts_.begin());
+  sorted_calls_.resize(calls.size());
+  for (int c = out.count - 1; c >= 0; --c) sorted_calls_[--expert_starts_[calls[c].expert]] = c;
+
+  gate_inputs_.resize(calls.size());
+  up_inputs_.resize(calls.size());
+  hidden_rows_.resize(calls.size());
+  out_rows_.resize(calls.size());
+  gated_.clear();
+  batches_.clear();
+  std::byte* hidden = hidden_.bytes(hidden_bytes);
+  for (size_t e = 0; e < experts.size(); ++e) {
+    const int start = expert_starts_[e];
+    const int end = expert_starts_[e + 1];
+    if (start == end) continue;
+    const Expert& expert = experts[e];
+    const auto& gate_rows = prepare(in, expert.gate);
+    const auto& up_rows = prepare(in, expert.up);
+    const size_t hidden_row_bytes = input_row_bytes(expert.down);
+    for (int i = start; i < end; ++i, hidden += hidden_row_bytes) {
+      gate_inputs_[i] = gate_rows[calls[sorted_calls_[i]].row];
+      up_inputs_[i] = up_rows[calls[sorted_calls_[i]].row];
+      hidden_rows_[i] = hidden;
+      out_rows_[i] = out[sorted_calls_[i]];
+    }
+    for (int first = start, step = batch_tokens(expert.gate, end - start); first < end; first += step) {
+      gated_.push_back({&expert, first, std::min(step, end - first)});
+    }
+    add_batches(expert.down, &hidden_rows_[start], &out_rows_[start], end - start);
+  }
+}
+
+void Products::run_gated(const GatedBatch& batch, int first_panel, int end_panel, Workspace& workspace) {
+  const Expert& expert = *batch.expert;
+  const InputForm& hidden_form = input_form(expert.down);
+  const int step = std::max(2, kGatedValues / kPanelRows / batch.tokens / 2 * 2);
+  const int stride = step * kPanelRows;
+  const Rows values = workspace.values.rows(batch.tokens, 2 * stride);
+  workspace.rows.resize(batch.tokens);
+  for (int token = 0; token < batch.tokens; ++token) workspace.rows[token] = values[token];
+
+  for (int panel = first_panel; panel < end_panel; panel += step) {
+    const int end = std::min(panel + step, end_panel);
+    const int count = std::min(end * kPanelRows, expert.gate.matrix->rows) - panel * kPanelRows;
+    multiply({&expert.gate, &gate_inputs_[batch.first], workspace.rows.data(), batch.tokens}, panel, end, 0);
+    multiply({&expert.up, &up_inputs_[batch.first], workspace.rows.data(), batch.tokens}, panel, end, stride);
+    for (int token = 0; token < batch.tokens; ++token) {
+      kernels_.silu_times(values[token], count, values[token] + stride);
+      hidden_form.prepare(values[token] + stride, count,
+                          hidden_rows_[batch.first + token] + panel * hidden_form.block_bytes);
+    }
+  }
+}
+
+void Products::run_experts(Rows in, std::span<const Expert> experts, std::span<const ExpertCall> calls,
+                           Rows out) {
+  forget_inputs();
+  group_calls(in, experts, calls, out);
+  work_.clear();
+  for (const GatedBatch& batch : gated_) {
+    work_.add(panels(batch.expert->gate),
+              panel_cost(batch.expert->gate, batch.tokens) + panel_cost(batch.expert->up, batch.tokens));
+  }
+  work_.divide(tasks_for(work_.cost(), pool_.size()));
+  work_.run(pool_, [&](const Piece& piece, int thread) {
+    run_gated(gated_[piece.job], piece.first, piece.end, workspaces_[thread]);
+  });
+  run_batches();
+}
+
+}  // namespace cleave::cpu

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/thread_pool.h"
+
+namespace cleave::cpu {
+
+// Units [first, end) of one job.
+struct Piece {
+  int job;
+  int first;
+  int end;
+};
+
+// Cuts a list of jobs into tasks of equal cost. A task is one stretch of the list, so a thread reads
+// long runs of memory, which is what its prefetches count on.
+class WorkSplit {
+ public:
+  void clear();
+  void add(int units, int64_t unit_cost);
+  int64_t cost() const { return cost_; }
+
+  void divide(int tasks);
+  std::span<const Piece> pieces() const { return pieces_; }
+
+  template <class Work>
+  void run(ThreadPool& pool, const Work& work) const {
+    pool.run(static_cast<int>(task_ends_.size()), [&](int task, int thread) {
+      for (size_t i = task == 0 ? 0 : task_ends_[task - 1]; i < task_ends_[task]; ++i)
+        work(pieces_[i], thread);
+    });
+  }
+
+ private:
+  struct Job {
+    int units;
+    int64_t unit_cost;
+  };
+
+  std::vector<Job> jobs_;
+  int64_t cost_ = 0;
+  std::vector<Piece> pieces_;
+  std::vector<size_t> task_ends_;
+};
+
+// Costs are in bytes read from memory, or arithmetic that takes as long.
+int tasks_for(int64_t cost, int threads);
+
+// Calls work(row) for each row, on several threads if that pays.
+template <class Work>
+void for_each_row(ThreadPool& pool, int rows, int64_t row_cost, const Work& work) {
+  const int64_t tasks = std::min(rows, tasks_for(rows * row_cost, pool.size()));
+  pool.run(static_cast<int>(tasks), [&](int task, int /*thread*/) {
+    for (auto row = static_cast<int>(int64_t{rows} * task / tasks); row < int64_t{rows} * (task + 1) / tasks;
+         ++row) {
+      work(row);
+    }
+  });
+}
+
+}  // namespace cleave::cpu

@@ -1,0 +1,127 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/numbers.h"
+#include "base/stored_tensor.h"
+#include "base/thread_pool.h"
+#include "device/rows.h"
+#include "plan/state_spec.h"
+
+namespace cleave {
+
+// Weights in the form that one device computes with; only that device may be given them.
+class Matrix {
+ public:
+  explicit Matrix(const StoredTensor& stored)
+      : dtype(stored.dtype), rows(static_cast<int>(stored.rows)), cols(static_cast<int>(stored.cols)) {}
+  Matrix(const Matrix&) = delete;
+  Matrix& operator=(const Matrix&) = delete;
+  virtual ~Matrix() = default;
+
+  const DType dtype;
+  const int rows;
+  const int cols;
+};
+
+struct Linear {
+  std::unique_ptr<Matrix> matrix;
+  std::vector<float> bias;  // may be empty
+};
+
+struct Projection {
+  const Linear* linear;
+  Rows out;
+};
+
+struct Expert {
+  Linear gate, up, down;
+};
+
+// One token's visit to one expert.
+struct ExpertCall {
+  int32_t row;
+  int32_t expert;
+};
+
+// One sequence's rows of a batch, and its pages.
+struct SequenceRows {
+  int first_row = 0;
+  int count = 0;
+  int position = 0;  // of the first row
+  std::span<const PageId> pages;
+};
+
+// One layer's keys and values. Head h of page p starts at base + p * page_bytes + h * kv_head_bytes().
+struct KvCache {
+  std::byte* base = nullptr;
+  size_t page_bytes = 0;
+  int head_size = 0;
+  int first_head = 0;  // the KV heads to work on; the others' rows and state are left alone
+  int end_head = 0;
+};
+
+// A page of one head: BF16 keys, then values, in an order that is the device's own.
+constexpr size_t kv_head_bytes(int head_size) {
+  return size_t{2} * kPageTokens * round_up(head_size, 16) * sizeof(uint16_t);
+}
+
+struct AttentionShape {
+  int group = 1;   // query heads for each KV head
+  int window = 0;  // 0 for none
+  float score_scale = 1;
+};
+
+// The coarse operations that blocks are made of. Each promises the same bits for a row whatever other
+// rows come with it and however many threads there are.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // A matrix is declared, then loaded together with others, and only then used.
+  virtual std::unique_ptr<Matrix> declare(const StoredTensor& stored) = 0;
+  virtual void load(std::span<Matrix* const> matrices) = 0;
+
+  virtual void embed(const Matrix& table, std::span<const TokenId> tokens, float scale, Rows out) = 0;
+
+  // `out` may be `in`.
+  virtual void rms_norm(Rows in, std::span<const float> weight, float epsilon, Rows out) = 0;
+
+  virtual void linear(Rows in, std::span<const Projection> projections) = 0;
+
+  // x += scale * branch
+  virtual void add(Rows x, Rows branch, float scale) = 0;
+
+  virtual void clip(Rows x, float bound) = 0;
+
+  // Turns the first angles.width values of each head. A row of `angles` is its cosines, then its sines.
+  virtual void rotate(Rows x, int head_size, Rows angles, bool interleaved) = 0;
+
+  virtual void store_kv(Rows keys, Rows values, std::span<const SequenceRows> sequences,
+                        const KvCache& cache) = 0;
+
+  // Causal attention over what store_kv wrote, the rows' own positions included.
+  virtual void attend(Rows queries, std::span<const SequenceRows> sequences, const KvCache& cache,
+                      const AttentionShape& shape, Rows out) = 0;
+
+  // For each row, weights.width calls, likeliest first; a tie goes to the lower expert.
+  virtual void route(Rows logits, bool renormalize, std::span<ExpertCall> calls, Rows weights) = 0;
+
+  // One row of `out` for each call.
+  virtual void run_experts(Rows in, std::span<const Expert> experts, std::span<const ExpertCall> calls,
+                           Rows out) = 0;
+
+  // Each row of `out` is the weighted sum of its weights.width parts, added in their order.
+  virtual void combine(Rows parts, Rows weights, Rows out) = 0;
+};
+
+// The back ends that this CPU can run, fastest first.
+std::vector<std::string> available_kernels();
+
+std::unique_ptr<Device> make_device(const std::string& kernels, ThreadPool& pool);
+
+}  // namespace cleave

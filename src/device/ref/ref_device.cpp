@@ -1,0 +1,219 @@
+#include "device/ref/ref_device.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace cleave::ref {
+namespace {
+
+class StoredMatrix final : public Matrix {
+ public:
+  explicit StoredMatrix(const StoredTensor& stored) : Matrix(stored), stored_(stored) {}
+
+  void load() {
+    bytes_.resize(stored_.bytes());
+    stored_.read_rows(0, rows, bytes_.data());
+    stored_.source.reset();
+  }
+
+  std::vector<float> row(int index) const {
+    std::vector<float> values(cols);
+    decode(dtype, &bytes_[index * stored_.row_bytes()], cols, values.data());
+    return values;
+  }
+
+ private:
+  StoredTensor stored_;
+  std::vector<std::byte> bytes_;
+};
+
+double dot(const float* a, const float* b, int size) {
+  double sum = 0;
+  for (int i = 0; i < size; ++i) sum += double{a[i]} * b[i];
+  return sum;
+}
+
+void softmax(std::vector<double>& values) {
+  const double largest = *std::ranges::max_element(values);
+  double sum = 0;
+  for (double& value : values) sum += value = std::exp(value - largest);
+  for (double& value : values) value /= sum;
+}
+
+// A position's key, followed by its value.
+uint16_t* entry(const KvCache& cache, const SequenceRows& sequence, int head, int position) {
+  std::byte* page = cache.base + sequence.pages[position / kPageTokens] * cache.page_bytes;
+  return reinterpret_cast<uint16_t*>(page + head * kv_head_bytes(cache.head_size)) +
+         position % kPageTokens * 2 * cache.head_size;
+}
+
+void attend_one(const float* query, const SequenceRows& sequence, int position, int kv_head,
+                const KvCache& cache, const AttentionShape& shape, float* out) {
+  const int first = shape.window > 0 ? std::max(0, position + 1 - shape.window) : 0;
+  std::vector<double> scores(position + 1 - first);
+  for (int seen = first; seen <= position; ++seen) {
+    const uint16_t* key = entry(cache, sequence, kv_head, seen);
+    for (int i = 0; i < cache.head_size; ++i) scores[seen - first] += double{query[i]} * from_bf16(key[i]);
+    scores[seen - first] *= shape.score_scale;
+  }
+  softmax(scores);
+  std::vector<double> sums(cache.head_size);
+  for (int seen = first; seen <= position; ++seen) {
+    const uint16_t* value = entry(cache, sequence, kv_head, seen) + cache.head_size;
+    for (int i = 0; i < cache.head_size; ++i) sums[i] += scores[seen - first] * from_bf16(value[i]);
+  }
+  std::ranges::copy(sums, out);
+}
+
+class RefDevice final : public Device {
+ public:
+  explicit RefDevice(ThreadPool& pool) : pool_(pool) {}
+
+  std::unique_ptr<Matrix> declare(const StoredTensor& stored) override {
+    return std::make_unique<StoredMatrix>(stored);
+  }
+
+  void load(std::span<Matrix* const> matrices) override {
+    for (Matrix* matrix : matrices) static_cast<StoredMatrix*>(matrix)->load();
+  }
+
+  void embed(const Matrix& table, std::span<const TokenId> tokens, float scale, Rows out) override {
+    for (int r = 0; r < out.count; ++r) {
+      const std::vector<float> values = static_cast<const StoredMatrix&>(table).row(tokens[r]);
+      for (int i = 0; i < out.width; ++i) out[r][i] = values[i] * scale;
+    }
+  }
+
+  void rms_norm(Rows in, std::span<const float> weight, float epsilon, Rows out) override {
+    for (int r = 0; r < in.count; ++r) {
+      const double root = std::sqrt(dot(in[r], in[r], in.width) / in.width + epsilon);
+      for (int i = 0; i < in.width; ++i) out[r][i] = static_cast<float>(in[r][i] / root * weight[i]);
+    }
+  }
+
+  void linear(Rows in, std::span<const Projection> projections) override {
+    for (const Projection& projection : projections) project(in, *projection.linear, projection.out);
+  }
+
+  void add(Rows x, Rows branch, float scale) override {
+    for (int r = 0; r < x.count; ++r) {
+      for (int i = 0; i < x.width; ++i) x[r][i] += scale * branch[r][i];
+    }
+  }
+
+  void clip(Rows x, float bound) override {
+    for (int r = 0; r < x.count; ++r) {
+      for (int i = 0; i < x.width; ++i) x[r][i] = std::clamp(x[r][i], -bound, bound);
+    }
+  }
+
+  void rotate(Rows x, int head_size, Rows angles, bool interleaved) override {
+    const int pairs = angles.width / 2;
+    for (int r = 0; r < x.count; ++r) {
+      for (float* head = x[r]; head < x[r + 1]; head += head_size) {
+        for (int i = 0; i < pairs; ++i) {
+          float& first = head[interleaved ? 2 * i : i];
+          float& second = head[interleaved ? 2 * i + 1 : pairs + i];
+          const float cosine = angles[r][i];
+          const float sine = angles[r][pairs + i];
+          const float turned = first * cosine - second * sine;
+          second = second * cosine + first * sine;
+          first = turned;
+        }
+      }
+    }
+  }
+
+  void store_kv(Rows keys, Rows values, std::span<const SequenceRows> sequences,
+                const KvCache& cache) override {
+    const int size = cache.head_size;
+    for (const SequenceRows& sequence : sequences) {
+      for (int r = 0; r < sequence.count; ++r) {
+        for (int head = cache.first_head; head < cache.end_head; ++head) {
+          uint16_t* stored = entry(cache, sequence, head, sequence.position + r);
+          for (int i = 0; i < size; ++i) {
+            stored[i] = to_bf16(keys[sequence.first_row + r][head * size + i]);
+            stored[size + i] = to_bf16(values[sequence.first_row + r][head * size + i]);
+          }
+        }
+      }
+    }
+  }
+
+  void attend(Rows queries, std::span<const SequenceRows> sequences, const KvCache& cache,
+              const AttentionShape& shape, Rows out) override {
+    for (const SequenceRows& sequence : sequences) {
+      pool_.run(sequence.count, [&](int r, int /*thread*/) {
+        const int row = sequence.first_row + r;
+        for (int head = cache.first_head * shape.group; head < cache.end_head * shape.group; ++head) {
+          const int column = head * cache.head_size;
+          attend_one(queries[row] + column, sequence, sequence.position + r, head / shape.group, cache, shape,
+                     out[row] + column);
+        }
+      });
+    }
+  }
+
+  void route(Rows logits, bool renormalize, std::span<ExpertCall> calls, Rows weights) override {
+    const int top_k = weights.width;
+    for (int r = 0; r < logits.count; ++r) {
+      std::vector<double> shares(logits[r], logits[r + 1]);
+      softmax(shares);
+      std::vector<int> order(logits.width);
+      std::iota(order.begin(), order.end(), 0);
+      std::ranges::stable_sort(order, [&](int a, int b) { return shares[a] > shares[b]; });
+      double chosen = 0;
+      for (int k = 0; k < top_k; ++k) chosen += shares[order[k]];
+      for (int k = 0; k < top_k; ++k) {
+        calls[r * top_k + k] = {r, order[k]};
+        weights[r][k] = static_cast<float>(shares[order[k]] / (renormalize ? chosen : 1));
+      }
+    }
+  }
+
+  void run_experts(Rows in, std::span<const Expert> experts, std::span<const ExpertCall> calls,
+                   Rows out) override {
+    Scratch gates;
+    Scratch ups;
+    for (int c = 0; c < out.count; ++c) {
+      const Expert& expert = experts[calls[c].expert];
+      const Rows gate = gates.rows(1, expert.gate.matrix->rows);
+      const Rows up = ups.rows(1, gate.width);
+      project(in.slice(calls[c].row, 1), expert.gate, gate);
+      project(in.slice(calls[c].row, 1), expert.up, up);
+      for (int i = 0; i < up.width; ++i) up[0][i] *= gate[0][i] / (1 + std::exp(-gate[0][i]));
+      project(up, expert.down, out.slice(c, 1));
+    }
+  }
+
+  void combine(Rows parts, Rows weights, Rows out) override {
+    for (int r = 0; r < out.count; ++r) {
+      for (int i = 0; i < out.width; ++i) {
+        double sum = 0;
+        for (int k = 0; k < weights.width; ++k)
+          sum += double{weights[r][k]} * parts[r * weights.width + k][i];
+        out[r][i] = static_cast<float>(sum);
+      }
+    }
+  }
+
+ private:
+  void project(Rows in, const Linear& linear, Rows out) {
+    pool_.run(out.width, [&](int output, int /*thread*/) {
+      const std::vector<float> weights = static_cast<const StoredMatrix&>(*linear.matrix).row(output);
+      const double bias = linear.bias.empty() ? 0 : linear.bias[output];
+      for (int r = 0; r < in.count; ++r) {
+        out[r][output] = static_cast<float>(dot(in[r], weights.data(), in.width) + bias);
+      }
+    });
+  }
+
+  ThreadPool& pool_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> make_device(ThreadPool& pool) { return std::make_unique<RefDevice>(pool); }
+
+}  // namespace cleave::ref

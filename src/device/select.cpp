@@ -1,0 +1,47 @@
+#include <fmt/format.h>
+
+#include "base/error.h"
+#include "device/cpu/cpu_device.h"
+#include "device/device.h"
+#include "device/ref/ref_device.h"
+
+namespace cleave {
+namespace {
+
+struct Backend {
+  std::string name;
+  cpu::Kernels (*kernels)();
+};
+
+std::vector<Backend> vector_backends() {
+  std::vector<Backend> found;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  if (avx512 && __builtin_cpu_supports("avx512bf16"))
+    found.push_back({"avx512-bf16", cpu::avx512_bf16::kernels});
+  if (avx512) found.push_back({"avx512", cpu::avx512::kernels});
+  if (avx2) found.push_back({"avx2", cpu::avx2::kernels});
+#endif
+  return found;
+}
+
+}  // namespace
+
+std::vector<std::string> available_kernels() {
+  std::vector<std::string> names;
+  for (const Backend& backend : vector_backends()) names.push_back(backend.name);
+  names.emplace_back("ref");
+  return names;
+}
+
+std::unique_ptr<Device> make_device(const std::string& kernels, ThreadPool& pool) {
+  if (kernels == "ref") return ref::make_device(pool);
+  for (const Backend& backend : vector_backends()) {
+    if (backend.name == kernels) return cpu::make_device(backend.kernels(), pool);
+  }
+  fail("kernels \"{}\" cannot run on this CPU, which has: {}", kernels, fmt::join(available_kernels(), ", "));
+}
+
+}  // namespace cleave

@@ -1,0 +1,1 @@
+cleave_layer(worker cleave_blocks)

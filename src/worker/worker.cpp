@@ -1,0 +1,132 @@
+#include "worker/worker.h"
+
+#include <algorithm>
+#include <optional>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "worker/decoder.h"
+#include "worker/sampler.h"
+#include "worker/state_memory.h"
+
+namespace cleave {
+namespace {
+
+// Enough rows to make reading the head worth while, and few enough that their logits stay small.
+constexpr int kLogitRows = 48;
+
+class LocalWorker final : public Worker {
+ public:
+  LocalWorker(const ModelSpec& model, const Checkpoint& checkpoint, const WorkerOptions& options)
+      : kernels_(options.kernels == "auto" ? available_kernels().front() : options.kernels),
+        pool_(options.threads),
+        device_(make_device(kernels_, pool_)),
+        decoder_(model, checkpoint, *device_) {}
+
+  std::string kernels() const override { return kernels_; }
+  const StateSpec& state_spec() const override { return decoder_.state_spec(); }
+
+  void reserve_state(uint64_t budget_bytes) override {
+    state_ = std::make_unique<StateMemory>(state_spec(), budget_bytes);
+  }
+
+  StepResult run(const StepPlan& plan) override {
+    for (const SequenceId sequence : plan.ended) samplers_.erase(sequence);
+    for (const PageRelease& release : plan.releases) state_->release(release);
+    for (const PageCopy& copy : plan.copies) state_->copy(copy);
+    StepResult result{plan.layout.epoch, std::vector<ChunkResult>(plan.chunks.size())};
+    if (plan.chunks.empty()) return result;
+
+    lay_out_batch(plan);
+    list_wanted(plan, result);
+    const Rows hidden = decoder_.forward(pass_, tokens_, wanted_rows_);
+    for (int first = 0; first < hidden.count; first += kLogitRows) {
+      const Rows logits = decoder_.logits(hidden.slice(first, std::min(kLogitRows, hidden.count - first)));
+      pool_.run(logits.count, [&](int row, int /*thread*/) {
+        use_logits(uses_[first + row], {logits[row], static_cast<size_t>(logits.width)});
+      });
+    }
+    return result;
+  }
+
+ private:
+  // What one row of logits is for: to sample from, or else to score the prompt's next token.
+  struct LogitUse {
+    Sampler* sampler;
+    ChunkResult* result;
+    Logprobs* score;
+    TokenId next;
+  };
+
+  void lay_out_batch(const StepPlan& plan) {
+    pass_.layout = plan.layout;
+    pass_.angles.forget();
+    pass_.positions.clear();
+    tokens_.clear();
+    pass_.state.clear();
+    for (const StateKind& kind : state_spec().kinds) {
+      pass_.state.push_back({state_->page(static_cast<int>(pass_.state.size()), 0), kind.page_bytes, {}});
+    }
+    for (const Chunk& chunk : plan.chunks) {
+      const auto count = static_cast<int>(chunk.tokens.size());
+      for (size_t kind = 0; kind < pass_.state.size(); ++kind) {
+        pass_.state[kind].sequences.push_back(
+            {static_cast<int>(tokens_.size()), count, chunk.position, chunk.pages[kind]});
+      }
+      for (int i = 0; i < count; ++i) pass_.positions.push_back(chunk.position + i);
+      tokens_.insert(tokens_.end(), chunk.tokens.begin(), chunk.tokens.end());
+    }
+  }
+
+  void list_wanted(const StepPlan& plan, StepResult& result) {
+    wanted_rows_.clear();
+    uses_.clear();
+    int row = 0;
+    for (size_t c = 0; c < plan.chunks.size(); row += static_cast<int>(plan.chunks[c++].tokens.size())) {
+      const Chunk& chunk = plan.chunks[c];
+      ChunkResult& outcome = result.chunks[c];
+      outcome.sequence = chunk.sequence;
+      if (chunk.owner != plan.layout.rank) continue;
+      if (chunk.start) {
+        samplers_.erase(chunk.sequence);
+        samplers_.emplace(chunk.sequence, *chunk.start);
+      }
+      Sampler& sampler = samplers_.at(chunk.sequence);
+      outcome.scores.resize(chunk.scored);
+      for (int i = 0; i < chunk.scored; ++i) {
+        wanted_rows_.push_back(row + i);
+        uses_.push_back({&sampler, &outcome, &outcome.scores[i], sampler.token_at(chunk.position + i + 1)});
+      }
+      if (chunk.sample) {
+        wanted_rows_.push_back(row + static_cast<int>(chunk.tokens.size()) - 1);
+        uses_.push_back({&sampler, &outcome, nullptr, 0});
+      }
+    }
+  }
+
+  static void use_logits(const LogitUse& use, std::span<float> logits) {
+    if (use.score == nullptr) return use.sampler->sample(logits, *use.result);
+    *use.score = score(logits, use.next, use.sampler->sampling().prompt_logprobs.value_or(0));
+  }
+
+  std::string kernels_;
+  ThreadPool pool_;
+  std::unique_ptr<Device> device_;
+  Decoder decoder_;
+  std::unique_ptr<StateMemory> state_;
+  std::unordered_map<SequenceId, Sampler> samplers_;
+
+  Pass pass_;
+  std::vector<TokenId> tokens_;
+  std::vector<int> wanted_rows_;
+  std::vector<LogitUse> uses_;
+};
+
+}  // namespace
+
+std::unique_ptr<Worker> load_worker(const ModelSpec& model, const Checkpoint& checkpoint,
+                                    const WorkerOptions& options) {
+  return std::make_unique<LocalWorker>(model, checkpoint, options);
+}
+
+}  // namespace cleave
