@@ -8,7 +8,8 @@
 
 namespace cleave {
 
-// Turns a stream of tokens into valid UTF-8, in constant time per token.
+// Turns a stream of tokens into valid UTF-8, in constant time per token. Bytes that form no character
+// become U+FFFD, as with Python's errors="replace".
 class Detokenizer {
  public:
   virtual ~Detokenizer() = default;
@@ -23,5 +24,8 @@ class Detokenizer {
 // The text continues `context`, which decides for instance whether a leading space is kept.
 std::unique_ptr<Detokenizer> make_detokenizer(std::shared_ptr<const Tokenizer> tokenizer,
                                               std::span<const TokenId> context, bool skip_special_tokens);
+
+// All that a Detokenizer with no context gives for `tokens`.
+std::string detokenize(const Tokenizer& tokenizer, std::span<const TokenId> tokens, bool skip_special_tokens);
 
 }  // namespace cleave

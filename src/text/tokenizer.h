@@ -21,7 +21,7 @@ class Tokenizer {
  public:
   virtual ~Tokenizer() = default;
 
-  // Text that spells a control token becomes that token.
+  // Text that spells a control token becomes that token. Throws InvalidRequest unless it is UTF-8.
   virtual std::vector<TokenId> encode(std::string_view text, bool add_special_tokens) const = 0;
 
   virtual std::string decode(std::span<const TokenId> tokens, bool skip_special_tokens) const = 0;
@@ -29,6 +29,12 @@ class Tokenizer {
   // What a token stands for in the middle of a text; not always whole UTF-8. Empty for an id that the
   // model has but the tokenizer lacks.
   virtual std::string_view token_bytes(TokenId token) const = 0;
+
+  // The same for a text's first token, whose leading space some tokenizers drop.
+  virtual std::string_view opening_bytes(TokenId token) const = 0;
+
+  // Whether `skip_special_tokens` leaves it out.
+  virtual bool is_special(TokenId token) const = 0;
 
   virtual int size() const = 0;
   virtual const NamedTokens& named_tokens() const = 0;

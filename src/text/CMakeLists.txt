@@ -1,0 +1,4 @@
+add_subdirectory(${PROJECT_SOURCE_DIR}/bridge ${PROJECT_BINARY_DIR}/bridge)
+
+cleave_layer(text cleave_base)
+target_link_libraries(cleave_text PRIVATE cleave_bridge)

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "base/json.h"
+#include "text/template_habits.h"
+
+namespace cleave {
+
+// The messages as transformers would pass them on, changed only where this template would fail on them,
+// drop them or print them wrongly. docs/templates.md lists the changes.
+Json fit_messages(const Json& messages, const TemplateHabits& habits);
+
+// A second attempt, for when the template has rejected the first: every message gets a content, and no
+// instruction is left in the middle of the conversation.
+Json fit_messages_cautiously(const Json& messages, TemplateHabits habits);
+
+}  // namespace cleave
