@@ -1,0 +1,19 @@
+add_library(device_harness STATIC harness/cases.cpp harness/random_tensor.cpp)
+target_include_directories(device_harness PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(device_harness PUBLIC cleave_device)
+
+cleave_unit_tests(device device_harness)
+
+add_executable(time_kernels harness/time_kernels.cpp)
+target_link_libraries(time_kernels PRIVATE device_harness)
+
+# A weak symbol in a kernel object is an inline function that portable code might be linked to.
+if(NOT CLEAVE_SANITIZE)
+  foreach(isa avx2 avx512 avx512_bf16)
+    if(TARGET cleave_kernels_${isa})
+      add_test(NAME ${isa}_stays_in_its_namespace COMMAND_EXPAND_LISTS
+               COMMAND sh -c "! ${CMAKE_NM} -gC --defined-only \"$@\" | grep ' [TW] ' | grep -v 'cpu::${isa}::'"
+                       nm $<TARGET_OBJECTS:cleave_kernels_${isa}>)
+    endif()
+  endforeach()
+endif()

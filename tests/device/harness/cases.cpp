@@ -1,0 +1,270 @@
+#include "device/harness/cases.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "base/elastic_memory.h"
+#include "device/harness/random_tensor.h"
+
+namespace cleave::harness {
+namespace {
+
+constexpr double kFloatTolerance = 2e-5;
+
+// Exactly as large as its rows, so that a sanitizer sees any access past them.
+struct Values {
+  Values(std::vector<float> all, int width)
+      : floats(std::make_shared<std::vector<float>>(std::move(all))),
+        rows{floats->data(), static_cast<int>(floats->size()) / width, width} {}
+  Values(int count, int width) : Values(std::vector<float>(count * width), width) {}
+
+  std::shared_ptr<std::vector<float>> floats;
+  Rows rows;
+};
+
+Values random_values(Random& random, int count, int width, float bound = 1) {
+  return {random_floats(random, count * width, bound), width};
+}
+
+Linear declare(Device& device, const StoredTensor& stored, std::vector<Matrix*>& declared) {
+  Linear linear{device.declare(stored), {}};
+  declared.push_back(linear.matrix.get());
+  return linear;
+}
+
+// An operation that changes rows in place, given a second array of the same shape.
+Case row_case(const std::string& name, int width,
+              const std::function<void(Device&, Rows x, Rows other)>& operation) {
+  return {fmt::format("{} of {}", name, width), kFloatTolerance, [=](Device& device) {
+            Random random(width);
+            const Values in = random_values(random, 9, width, 3);
+            const Values other = random_values(random, 9, width);
+            const Values out(9, width);
+            return Trial{out.rows, [=, &device](int first, int count) {
+                           std::copy_n(in.rows[first], count * width, out.rows[first]);
+                           operation(device, out.rows.slice(first, count), other.rows.slice(first, count));
+                         }};
+          }};
+}
+
+Case rotate_case(int head_size, int rotated, bool interleaved) {
+  return row_case(fmt::format("rotate {}{}", rotated, interleaved ? " interleaved" : ""), 3 * head_size,
+                  [=](Device& device, Rows x, Rows other) {
+                    const Values angles(x.count, rotated);
+                    for (int r = 0; r < x.count; ++r) std::copy_n(other[r], rotated, angles.rows[r]);
+                    device.rotate(x, head_size, angles.rows, interleaved);
+                  });
+}
+
+// Spreads the chosen weights over a row of all the experts, and ties the first two logits.
+Case route_case(int experts, int top_k, bool renormalize) {
+  return row_case(fmt::format("route {}{}", top_k, renormalize ? " renormalized" : ""), experts,
+                  [=](Device& device, Rows x, Rows /*other*/) {
+                    for (int r = 0; r < x.count; ++r) x[r][1] = x[r][0];
+                    const Values weights(x.count, top_k);
+                    std::vector<ExpertCall> calls(x.count * top_k);
+                    device.route(x, renormalize, calls, weights.rows);
+                    std::fill_n(x.data, x.count * x.width, 0.0F);
+                    for (int c = 0; c < x.count * top_k; ++c) {
+                      x[calls[c].row][calls[c].expert] = weights.rows.data[c] + static_cast<float>(c % top_k);
+                    }
+                  });
+}
+
+Case combine_case(int width, int parts) {
+  return {fmt::format("combine {} of {}", parts, width), kFloatTolerance, [=](Device& device) {
+            Random random(1);
+            const Values in = random_values(random, 5 * parts, width);
+            const Values weights = random_values(random, 5, parts);
+            const Values out(5, width);
+            return Trial{out.rows, [=, &device](int first, int count) {
+                           device.combine(in.rows.slice(first * parts, count * parts),
+                                          weights.rows.slice(first, count), out.rows.slice(first, count));
+                         }};
+          }};
+}
+
+Case embed_case(DType dtype, int cols) {
+  return {fmt::format("embed {}", info(dtype).name), 0, [=](Device& device) {
+            Random random(2);
+            const std::shared_ptr<Matrix> table = device.declare(random_tensor(random, dtype, 37, cols));
+            device.load(std::array{table.get()});
+            const std::vector<TokenId> tokens{36, 0, 31, 32, 17};
+            const Values out(5, cols);
+            return Trial{out.rows, [=, &device](int first, int count) {
+                           device.embed(*table, std::span(tokens).subspan(first, count), 12,
+                                        out.rows.slice(first, count));
+                         }};
+          }};
+}
+
+}  // namespace
+
+Case linear_case(DType dtype, int tokens, int rows, int cols, int copies) {
+  return {fmt::format("linear {} {}x{} tokens={}", info(dtype).name, rows, cols, tokens), kFloatTolerance,
+          [=](Device& device) {
+            Random random(3);
+            const StoredTensor stored = random_tensor(random, dtype, rows, cols);
+            const auto linears = std::make_shared<std::vector<Linear>>();
+            std::vector<Matrix*> declared;
+            for (int i = 0; i < copies; ++i) linears->push_back(declare(device, stored, declared));
+            device.load(declared);
+            linears->front().bias = random_floats(random, rows);
+            const Values in(exact_inputs(random, tokens * cols), cols);
+            const Values out(tokens, rows);
+            return Trial{
+                out.rows,
+                [=, &device, turn = 0](int first, int count) mutable {
+                  const Projection projection{&(*linears)[turn++ % copies], out.rows.slice(first, count)};
+                  device.linear(in.rows.slice(first, count), {&projection, 1});
+                },
+                2.0 * tokens * rows * cols, static_cast<double>(stored.bytes())};
+          }};
+}
+
+Case experts_case(DType gate, DType up, DType down, int tokens, int hidden, int width, int experts,
+                  int top_k) {
+  // The activation between the two products is rounded, unless it meets F32 or F16 weights.
+  const double tolerance = is_quantized(down) ? 0.1 : down == DType::BF16 ? 0.03 : 1e-4;
+  return {fmt::format("experts {}/{}/{} {} of {} {}x{} tokens={}", info(gate).name, info(up).name,
+                      info(down).name, top_k, experts, width, hidden, tokens),
+          tolerance, [=](Device& device) {
+            Random random(4);
+            const auto bank = std::make_shared<std::vector<Expert>>();
+            std::vector<Matrix*> declared;
+            std::vector<StoredTensor> stored;
+            constexpr int kDistinct = 5;
+            for (int e = 0; e < experts; ++e) {
+              if (e < kDistinct) {
+                stored.push_back(random_tensor(random, gate, width, hidden));
+                stored.push_back(random_tensor(random, up, width, hidden));
+                stored.push_back(random_tensor(random, down, hidden, width));
+              }
+              const StoredTensor* three = &stored[e % kDistinct * 3];
+              bank->push_back({declare(device, three[0], declared), declare(device, three[1], declared),
+                               declare(device, three[2], declared)});
+            }
+            device.load(declared);
+            bank->front().gate.bias = random_floats(random, width);
+            bank->front().down.bias = random_floats(random, hidden);
+            const Values in(exact_inputs(random, tokens * hidden), hidden);
+            const Values out(tokens, top_k * hidden);
+            const int used = std::min(experts, tokens * top_k);
+            return Trial{
+                out.rows,
+                [=, &device](int first, int count) {
+                  std::vector<ExpertCall> calls;
+                  for (int c = 0; c < count * top_k; ++c) {
+                    calls.push_back({c / top_k, (first * top_k + c) * 7 % experts});
+                  }
+                  device.run_experts(in.rows.slice(first, count), *bank, calls,
+                                     out.rows.slice(first, count).split(hidden));
+                },
+                6.0 * tokens * top_k * hidden * width,
+                static_cast<double>(used * (stored[0].bytes() + stored[1].bytes() + stored[2].bytes()))};
+          }};
+}
+
+Case attention_case(const AttentionCase& shape, int copies) {
+  return {
+      fmt::format("attention {}x{}x{} window={} cached={} rows={}x{}", shape.kv_heads, shape.group,
+                  shape.head_size, shape.window, shape.cached, shape.sequences, shape.rows),
+      0.05, [=](Device& device) {
+        Random random(5);
+        const int length = shape.cached + shape.rows;
+        const int pages = ceil_div(length, kPageTokens);
+        const int kv_width = shape.kv_heads * shape.head_size;
+        const size_t layer_bytes = shape.kv_heads * kv_head_bytes(shape.head_size);
+        const auto memory = std::make_shared<ElasticMemory>(layer_bytes * copies * pages * shape.sequences);
+        const auto cache = [=](int copy) {
+          return KvCache{memory->data() + copy * layer_bytes, copies * layer_bytes, shape.head_size,
+                         shape.first_head, shape.kv_heads};
+        };
+        std::vector<PageId> table(pages * shape.sequences);
+        std::iota(table.begin(), table.end(), 0);
+        std::shuffle(table.begin(), table.end(), random);
+
+        // An earlier owner of the pages left the worst that it could.
+        const Values stale(std::vector<float>(pages * kPageTokens * kv_width, std::nanf("")), kv_width);
+        const Values keys = random_values(random, length + shape.sequences, kv_width, 2);
+        const Values values = random_values(random, length + shape.sequences, kv_width);
+        for (int i = 0; i < copies * shape.sequences; ++i) {
+          const int s = i / copies;
+          SequenceRows past{0, stale.rows.count, 0, std::span(table).subspan(s * pages, pages)};
+          device.store_kv(stale.rows, stale.rows, {&past, 1}, cache(i % copies));
+          past = {s, shape.cached, 0, past.pages};
+          device.store_kv(keys.rows, values.rows, {&past, 1}, cache(i % copies));
+        }
+
+        const int rows = shape.sequences * shape.rows;
+        const Values queries = random_values(random, rows, shape.group * kv_width, 2);
+        const Values new_keys = random_values(random, rows, kv_width, 2);
+        const Values new_values = random_values(random, rows, kv_width);
+        const Values out(rows, queries.rows.width);
+        const AttentionShape attention{shape.group, shape.window,
+                                       1 / std::sqrt(static_cast<float>(shape.head_size))};
+        const double seen = shape.cached + (shape.rows + 1) / 2.0;
+        return Trial{out.rows,
+                     [=, &device, turn = 0](int first, int count) mutable {
+                       std::vector<SequenceRows> batch;
+                       for (int row = first; row < first + count; row += batch.back().count) {
+                         batch.push_back({row, std::min(shape.rows - row % shape.rows, first + count - row),
+                                          shape.cached + row % shape.rows,
+                                          std::span(table).subspan(row / shape.rows * pages, pages)});
+                       }
+                       device.store_kv(new_keys.rows, new_values.rows, batch, cache(turn % copies));
+                       device.attend(queries.rows, batch, cache(turn++ % copies), attention, out.rows);
+                     },
+                     4.0 * rows * out.rows.width * seen, 4.0 * shape.sequences * length * kv_width};
+      }};
+}
+
+std::vector<Case> checked_cases() {
+  using enum DType;
+  std::vector<Case> cases;
+  for (const DTypeInfo& type : kDTypes) {
+    const int cols = is_quantized(type.dtype) ? std::max(96, 2 * type.block_values) : 75;
+    cases.push_back(linear_case(type.dtype, 23, 147, cols));
+    cases.push_back(linear_case(type.dtype, 3, 5, type.block_values));
+    cases.push_back(embed_case(type.dtype, cols));
+  }
+  cases.push_back(linear_case(F32, 110, 3, 2048));
+  cases.push_back(experts_case(F32, F16, F32, 21, 45, 171, 5, 2));
+  cases.push_back(experts_case(F32, F32, F16, 110, 2048, 3, 1, 1));
+  cases.push_back(experts_case(BF16, BF16, BF16, 40, 33, 135, 1, 1));
+  cases.push_back(experts_case(Q4_K, F16, Q6_K, 7, 256, 256, 3, 2));
+  cases.push_back(experts_case(Q8_0, Q4_0, Q5_1, 30, 64, 160, 9, 3));
+  for (const AttentionCase& shape : std::vector<AttentionCase>{{2, 3, 64, 0, 0, 70},
+                                                               {1, 1, 80, 0, 500, 23},
+                                                               {1, 2, 128, 0, 1500, 2},
+                                                               {1, 7, 10, 5, 240, 31},
+                                                               {2, 2, 24, 300, 545, 17},
+                                                               {1, 2, 16, 1, 60, 9},
+                                                               {3, 2, 32, 0, 255, 3, 4, 1}}) {
+    cases.push_back(attention_case(shape));
+  }
+  for (const int width : {7, 64, 100}) {
+    cases.push_back(row_case("rms_norm", width, [](Device& device, Rows x, Rows /*other*/) {
+      Random random(6);
+      device.rms_norm(x, random_floats(random, x.width), 0.1F, x);
+    }));
+    cases.push_back(
+        row_case("add", width, [](Device& device, Rows x, Rows other) { device.add(x, other, 0.22F); }));
+    cases.push_back(
+        row_case("clip", width, [](Device& device, Rows x, Rows /*other*/) { device.clip(x, 2); }));
+    cases.push_back(combine_case(width, 3));
+  }
+  for (const bool choice : {false, true}) {
+    cases.push_back(rotate_case(64, 64, choice));
+    cases.push_back(rotate_case(50, 42, choice));
+    cases.push_back(rotate_case(6, 6, choice));
+    cases.push_back(route_case(32, 8, choice));
+    cases.push_back(route_case(3, 3, choice));
+  }
+  return cases;
+}
+
+}  // namespace cleave::harness

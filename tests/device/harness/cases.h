@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "device/device.h"
+
+// Every operation as a case that can run on any back end: tests compare the results, time_kernels the speed.
+namespace cleave::harness {
+
+// A case made ready on one device. run(first, count) computes those rows of `out` as one batch.
+struct Trial {
+  Rows out;
+  std::function<void(int first, int count)> run;
+  double operations = 0;  // multiplications and additions in a run of all rows
+  double bytes = 0;       // of weights or state that it must read
+};
+
+struct Case {
+  std::string name;
+  double tolerance;  // against ref, as a share of the result's root mean square
+  std::function<Trial(Device&)> prepare;
+};
+
+struct AttentionCase {
+  int kv_heads, group, head_size, window;
+  int cached;  // positions before the first row
+  int rows;
+  int sequences = 1;
+  int first_head = 0;
+};
+
+// Successive runs use different `copies` of the weights, so that timing can keep them out of the cache.
+Case linear_case(DType dtype, int tokens, int rows, int cols, int copies = 1);
+Case experts_case(DType gate, DType up, DType down, int tokens, int hidden, int width, int experts,
+                  int top_k);
+Case attention_case(const AttentionCase& shape, int copies = 1);
+
+// Small, awkward shapes of every operation.
+std::vector<Case> checked_cases();
+
+}  // namespace cleave::harness

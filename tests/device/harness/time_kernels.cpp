@@ -1,0 +1,67 @@
+// time_kernels [FILTER [KERNELS [THREADS]]]: the speed of each case whose name holds FILTER.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <exception>
+
+#include "base/host.h"
+#include "device/harness/cases.h"
+
+namespace cleave::harness {
+namespace {
+
+std::vector<Case> timed_cases() {
+  using enum DType;
+  std::vector<Case> cases;
+  for (const DType dtype : {Q8_0, Q4_0, Q5_0, Q4_K, Q6_K, BF16, F16}) {
+    for (const int tokens : {1, 2, 4, 8, 16, 64, 512})
+      cases.push_back(linear_case(dtype, tokens, 2560, 1024, 128));
+    for (const int tokens : {16, 512})
+      cases.push_back(experts_case(dtype, dtype, dtype, tokens, 1024, 512, 128, 32));
+  }
+  cases.push_back(attention_case({5, 3, 64, 0, 0, 512}, 32));
+  cases.push_back(attention_case({5, 3, 64, 0, 3584, 512}, 32));
+  cases.push_back(attention_case({5, 3, 64, 0, 4096, 1}, 32));
+  cases.push_back(attention_case({5, 3, 64, 0, 100, 1, 16}, 32));
+  cases.push_back(attention_case({8, 4, 128, 0, 3584, 512}, 8));
+  cases.push_back(attention_case({8, 4, 128, 0, 4096, 1}, 16));
+  return cases;
+}
+
+double median_seconds(const Trial& trial) {
+  using Clock = std::chrono::steady_clock;
+  std::vector<double> times;
+  for (const auto end = Clock::now() + std::chrono::milliseconds(250);
+       times.size() < 5 || Clock::now() < end;) {
+    const auto begin = Clock::now();
+    trial.run(0, trial.out.count);
+    times.push_back(std::chrono::duration<double>(Clock::now() - begin).count());
+  }
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
+void time_kernels(const std::vector<std::string>& words) {
+  ThreadPool pool(words.size() > 3 ? std::stoi(words[3]) : usable_cores());
+  const auto device = make_device(words.size() > 2 ? words[2] : available_kernels().front(), pool);
+  for (const Case& timed : timed_cases()) {
+    if (words.size() > 1 && timed.name.find(words[1]) == std::string::npos) continue;
+    const Trial trial = timed.prepare(*device);
+    const double seconds = median_seconds(trial);
+    fmt::print("{:58} {:9.1f} us {:7.0f} GOP/s {:6.1f} GB/s\n", timed.name, seconds * 1e6,
+               trial.operations / seconds / 1e9, trial.bytes / seconds / 1e9);
+  }
+}
+
+}  // namespace
+}  // namespace cleave::harness
+
+int main(int argc, char** argv) {
+  try {
+    cleave::harness::time_kernels({argv, argv + argc});
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return 1;
+  }
+}

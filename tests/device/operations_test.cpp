@@ -1,0 +1,69 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/error.h"
+#include "device/harness/cases.h"
+
+namespace cleave::harness {
+namespace {
+
+// The case's result, computed in batches of `batch` rows.
+std::vector<float> result(const Case& checked, const std::string& kernels, int threads, int batch) {
+  ThreadPool pool(threads);
+  const auto device = make_device(kernels, pool);
+  const Trial trial = checked.prepare(*device);
+  for (int first = 0; first < trial.out.count; first += batch)
+    trial.run(first, std::min(batch, trial.out.count - first));
+  return {trial.out[0], trial.out[trial.out.count]};
+}
+
+constexpr int kAllRows = 1000;
+
+std::vector<std::string> vector_kernels() {
+  std::vector<std::string> names = available_kernels();
+  std::erase(names, "ref");
+  return names;
+}
+
+TEST(Operations, AgreeWithRef) {
+  if (vector_kernels().empty()) GTEST_SKIP() << "this CPU has no vector kernels";
+  for (const Case& checked : checked_cases()) {
+    const std::vector<float> expected = result(checked, "ref", 2, kAllRows);
+    double squares = 0;
+    for (const float value : expected) squares += value * value;
+    const double typical = std::sqrt(squares / static_cast<double>(expected.size()));
+    ASSERT_GT(typical, 0.01) << checked.name;
+    for (const std::string& kernels : vector_kernels()) {
+      const std::vector<float> actual = result(checked, kernels, 2, kAllRows);
+      for (size_t i = 0; i < expected.size(); ++i) {
+        ASSERT_NEAR(actual[i], expected[i], checked.tolerance * typical)
+            << checked.name << " on " << kernels << " at " << i;
+      }
+    }
+  }
+}
+
+TEST(Operations, GiveTheSameBitsInAnyBatchOnAnyNumberOfThreads) {
+  if (vector_kernels().empty()) GTEST_SKIP() << "this CPU has no vector kernels";
+  for (const Case& checked : checked_cases()) {
+    for (const std::string& kernels : vector_kernels()) {
+      const std::vector<float> expected = result(checked, kernels, 1, kAllRows);
+      for (const auto& [threads, batch] : {std::pair{3, 1}, {1, 2}, {2, 3}, {1, 4}, {5, kAllRows}}) {
+        const std::vector<float> actual = result(checked, kernels, threads, batch);
+        ASSERT_EQ(std::memcmp(actual.data(), expected.data(), actual.size() * sizeof(float)), 0)
+            << checked.name << " on " << kernels << ", " << threads << " threads, batches of " << batch;
+      }
+    }
+  }
+}
+
+TEST(Operations, UnknownKernelsAreRefused) {
+  ThreadPool pool(1);
+  EXPECT_THROW(make_device("sse2", pool), Error);
+}
+
+}  // namespace
+}  // namespace cleave::harness
