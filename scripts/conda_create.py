@@ -4,6 +4,7 @@ Makes an environment from conda-forge on a machine with no conda client, using c
 """
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -16,3 +17,5 @@ async def create(prefix: str, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(create(sys.argv[1], sys.argv[2:]))
+    # rattler's threads can crash an interpreter that is shutting down in the ordinary way.
+    os._exit(0)
