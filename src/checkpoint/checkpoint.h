@@ -8,6 +8,7 @@
 
 #include "base/json.h"
 #include "base/stored_tensor.h"
+#include "checkpoint/tensor_table.h"
 #include "plan/model_spec.h"
 
 namespace cleave {
@@ -25,6 +26,7 @@ class Checkpoint {
   virtual const std::filesystem::path& path() const = 0;
 
   // config.json, or a GGUF file's metadata as one flat object, such as {"tokenizer.ggml.model": "gpt2"}.
+  // A GGUF file's strings are its bytes, which need not be UTF-8.
   virtual const Json& metadata() const = 0;
 
   // The contents of a file in the folder, such as "tokenizer.json". A GGUF file has none.
@@ -34,9 +36,15 @@ class Checkpoint {
   virtual StoredTensor find(const Weight& weight) const = 0;
 
   virtual uint64_t weight_bytes() const = 0;
+
+  virtual const TensorTable& tensors() const = 0;
 };
 
 // `path` is a folder or a GGUF file.
 std::unique_ptr<Checkpoint> open_checkpoint(const std::filesystem::path& path);
+
+// From parts that are already read.
+std::unique_ptr<Checkpoint> make_checkpoint(CheckpointFormat format, std::filesystem::path path,
+                                            Json metadata, TensorTable tensors);
 
 }  // namespace cleave

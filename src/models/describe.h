@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
@@ -12,6 +11,9 @@ namespace cleave {
 // Throws for an unsupported architecture or setting, and unless the checkpoint's tensors are those that
 // the configuration calls for.
 ModelSpec describe_model(const Checkpoint& checkpoint);
+
+// From config.json alone, so that an unsupported model is refused before its weights are downloaded.
+ModelSpec describe_config(const Json& config);
 
 // What the publisher recommends, from generation_config.json or the GGUF metadata.
 struct GenerationDefaults {

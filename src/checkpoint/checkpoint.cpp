@@ -1,0 +1,127 @@
+#include "checkpoint/checkpoint.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <utility>
+
+#include "base/error.h"
+#include "checkpoint/gguf.h"
+#include "checkpoint/model_files.h"
+#include "checkpoint/safetensors.h"
+
+namespace cleave {
+namespace {
+
+namespace fs = std::filesystem;
+
+// ggml does not record outer dimensions of size 1.
+bool same_shape(std::vector<int64_t> a, std::vector<int64_t> b) {
+  const size_t rank = std::max(a.size(), b.size());
+  a.insert(a.begin(), rank - a.size(), 1);
+  b.insert(b.begin(), rank - b.size(), 1);
+  return a == b;
+}
+
+class OpenCheckpoint final : public Checkpoint {
+ public:
+  OpenCheckpoint(CheckpointFormat format, fs::path path, Json metadata, TensorTable tensors)
+      : format_(format),
+        path_(std::move(path)),
+        metadata_(std::move(metadata)),
+        tensors_(std::move(tensors)) {}
+
+  CheckpointFormat format() const override { return format_; }
+  const fs::path& path() const override { return path_; }
+  const Json& metadata() const override { return metadata_; }
+  const TensorTable& tensors() const override { return tensors_; }
+
+  std::optional<std::string> side_file(const std::string& name) const override {
+    if (format_ == CheckpointFormat::gguf || !is_listed(path_ / name)) return std::nullopt;
+    return read_side_file(path_ / name);
+  }
+
+  StoredTensor find(const Weight& weight) const override {
+    const WeightPlace* place = first_place(tensors_, weight);
+    if (place == nullptr) fail("{}: tensor {} is missing", path_.string(), weight.places.at(0).tensor);
+    const TensorEntry& tensor = tensors_.at(place->tensor);
+    const DType dtype = readable_dtype(place->tensor, tensor);
+    if (!same_shape(tensor.shape, place->shape)) {
+      fail("{}: tensor {} has the shape [{}], but the configuration calls for [{}]", tensor.source->name(),
+           place->tensor, fmt::join(tensor.shape, ", "), fmt::join(place->shape, ", "));
+    }
+    return {.source = tensor.source,
+            .offset = tensor.offset + place->first_row * stored_bytes(dtype, weight.cols),
+            .dtype = dtype,
+            .rows = weight.rows,
+            .cols = weight.cols};
+  }
+
+  uint64_t weight_bytes() const override {
+    uint64_t total = 0;
+    for (const auto& [name, tensor] : tensors_) total += tensor.bytes;
+    return total;
+  }
+
+ private:
+  CheckpointFormat format_;
+  fs::path path_;
+  Json metadata_;
+  TensorTable tensors_;
+};
+
+// One name for each model. A vision projector beside a model is not another model.
+std::vector<std::string> gguf_models(const fs::path& folder) {
+  std::set<fs::path> seen;
+  std::vector<std::string> models;
+  for (const fs::path& file : files_with_extension(folder, ".gguf")) {
+    const std::string name = file.filename().string();
+    if (name.find("mmproj") == std::string::npos && seen.insert(shard_set(file).front()).second) {
+      models.push_back(name);
+    }
+  }
+  return models;
+}
+
+std::unique_ptr<Checkpoint> open_folder(const fs::path& folder) {
+  if (holds_safetensors(folder)) {
+    const std::string config_file = (folder / "config.json").string();
+    Json config = parse_json_object(read_side_file(config_file), config_file);
+    return make_checkpoint(CheckpointFormat::safetensors, folder, std::move(config),
+                           read_safetensors_folder(folder));
+  }
+  const auto models = gguf_models(folder);
+  if (models.size() == 1) return open_gguf(folder / models.front());
+  if (!models.empty()) {
+    fail("{}: the folder holds several GGUF models; name one of {}", folder.string(),
+         fmt::join(models, ", "));
+  }
+  for (const char* extension : {".bin", ".pth", ".pt"}) {
+    if (const auto pickles = files_with_extension(folder, extension); !pickles.empty()) {
+      fail("{}: weights in PyTorch's pickle format are unsupported; save the model as safetensors",
+           pickles.front().string());
+    }
+  }
+  fail("{}: the folder has no weights: no model.safetensors, no index of shards and no GGUF file",
+       folder.string());
+}
+
+}  // namespace
+
+std::unique_ptr<Checkpoint> make_checkpoint(CheckpointFormat format, fs::path path, Json metadata,
+                                            TensorTable tensors) {
+  return std::make_unique<OpenCheckpoint>(format, std::move(path), std::move(metadata), std::move(tensors));
+}
+
+std::unique_ptr<Checkpoint> open_checkpoint(const fs::path& path) {
+  std::error_code error;
+  if (fs::is_directory(path, error)) return open_folder(path);
+  if (!error && (path.extension() == ".safetensors" || path.extension() == ".json")) {
+    fail("{}: this is only one file of a model; name its folder instead", path.string());
+  }
+  return open_gguf(path);
+}
+
+}  // namespace cleave

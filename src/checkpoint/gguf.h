@@ -1,0 +1,20 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "checkpoint/checkpoint.h"
+
+namespace cleave {
+
+inline constexpr uint64_t kMaxGgufHeaderBytes = uint64_t{256} << 20;
+inline constexpr uint64_t kMaxGgufKeys = 65'536;
+inline constexpr uint64_t kMaxGgufListItems = 8'000'000;  // in all lists together
+
+// Reads one file of version 2 or 3: fills `metadata` and returns the tensors.
+TensorTable read_gguf(const std::shared_ptr<const ByteSource>& file, Json& metadata);
+
+// `path` is a whole model, or any one part of a split model.
+std::unique_ptr<Checkpoint> open_gguf(const std::filesystem::path& path);
+
+}  // namespace cleave

@@ -1,0 +1,83 @@
+#include "checkpoint/model_files.h"
+
+#include <strings.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+
+namespace cleave {
+
+namespace fs = std::filesystem;
+
+bool is_listed(const fs::path& path) {
+  std::error_code error;
+  return fs::exists(fs::symlink_status(path, error));
+}
+
+std::vector<fs::path> files_with_extension(const fs::path& folder, std::string_view extension) {
+  std::error_code error;
+  const fs::directory_iterator entries(folder, error);
+  if (error) fail("{}: {}", folder.string(), error.message());
+  const std::string wanted(extension);
+  std::vector<fs::path> files;
+  for (const fs::path& path : entries) {
+    const bool hidden = path.filename().string().starts_with('.');
+    if (!hidden && strcasecmp(path.extension().c_str(), wanted.c_str()) == 0) files.push_back(path);
+  }
+  std::ranges::sort(files);
+  return files;
+}
+
+std::shared_ptr<const ByteSource> open_model_file(const fs::path& path) {
+  constexpr uint64_t kMaxPointerBytes = 1024;
+  auto file = open_file(path);
+  if (file->size() <= kMaxPointerBytes && file->read_all().starts_with("version https://git-lfs.")) {
+    fail("{}: this is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",
+         file->name());
+  }
+  return file;
+}
+
+std::string read_side_file(const fs::path& path) {
+  const auto file = open_model_file(path);
+  if (file->size() > kMaxSideFileBytes) {
+    fail("{}: the file is larger than the limit of {} MiB", file->name(), kMaxSideFileBytes >> 20);
+  }
+  return file->read_all();
+}
+
+Json parse_json_object(std::string_view text, const std::string& file) {
+  Json json;
+  try {
+    json = parse_json(text);
+  } catch (const Error& error) {
+    fail("{}: {}", file, error.what());
+  }
+  if (!json.is_object()) fail("{}: expected a JSON object, found {}", file, json.type_name());
+  return json;
+}
+
+std::vector<fs::path> shard_set(const fs::path& path) {
+  constexpr std::string_view kPattern = "-00000-of-00000";
+  const std::string stem = path.stem().string();
+  if (stem.size() < kPattern.size()) return {path};
+  const std::string prefix = stem.substr(0, stem.size() - kPattern.size());
+  const std::string suffix = stem.substr(prefix.size());
+  const auto as_pattern = [](char c) { return c >= '0' && c <= '9' ? '0' : c; };
+  if (!std::ranges::equal(suffix, kPattern, {}, as_pattern)) return {path};
+
+  const int number = std::stoi(suffix.substr(1, 5));
+  const int count = std::stoi(suffix.substr(10));
+  if (number < 1 || number > count) return {path};
+  if (count > kMaxShards) fail("{}: a model may have at most {} files", path.string(), kMaxShards);
+  std::vector<fs::path> shards;
+  for (int i = 1; i <= count; ++i) {
+    shards.push_back(path.parent_path() /
+                     fmt::format("{}-{:05}-of-{:05}{}", prefix, i, count, path.extension().string()));
+  }
+  return shards;
+}
+
+}  // namespace cleave

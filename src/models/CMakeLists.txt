@@ -1,0 +1,1 @@
+cleave_layer(models cleave_checkpoint)

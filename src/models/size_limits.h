@@ -1,0 +1,15 @@
+#pragma once
+
+// Far above any published model, and low enough that a damaged configuration cannot exhaust memory or
+// overflow an int. docs/models.md states them.
+namespace cleave {
+
+inline constexpr int kMaxLayers = 1024;
+inline constexpr int kMaxHeads = 1024;
+inline constexpr int kMaxHeadSize = 1024;
+inline constexpr int kMaxWidth = 1 << 20;
+inline constexpr int kMaxVocabSize = 1 << 22;
+inline constexpr int kMaxExperts = 1 << 16;    // in all layers together
+inline constexpr int kMaxPositions = 1 << 24;  // beyond it, float32 cannot tell positions apart
+
+}  // namespace cleave
