@@ -21,7 +21,7 @@ struct EngineOptions {
   std::optional<int> max_model_len;
   int max_num_seqs = 256;            // sequences in one step
   int max_num_batched_tokens = 512;  // tokens in one step
-  int max_queued_seqs = 4096;        // waiting for their first step
+  int max_queued_seqs = 4096;        // beyond those that one step has seats for
   std::optional<uint64_t> kv_cache_memory;
   std::function<void(const DownloadProgress&)> download_progress;
 };

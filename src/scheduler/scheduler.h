@@ -63,6 +63,7 @@ class Scheduler {
   // The step's sequences end with the error. What it wrote is unknown, so all others start over.
   std::vector<Progress> fail(const std::string& error);
 
+  int seats() const { return options_.max_sequences; }
   SchedulerStats stats() const;
 
  private:

@@ -1,0 +1,57 @@
+#include "engine/answer.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace cleave {
+
+Answer::Answer(const Request& request, int index, std::span<const TokenId> end_tokens,
+               std::unique_ptr<Detokenizer> detokenizer)
+    : index_(index),
+      min_tokens_(request.sampling.min_tokens),
+      include_stop_(request.include_stop_string),
+      stop_tokens_(request.sampling.stop_tokens),
+      end_tokens_(end_tokens.begin(), end_tokens.end()),
+      detokenizer_(std::move(detokenizer)),
+      filter_(request.stop_strings, request.include_stop_string) {
+  std::ranges::sort(stop_tokens_);
+}
+
+Update Answer::advance(Progress progress) {
+  if (!progress.error.empty()) return interrupt(FinishReason::error, std::move(progress.error));
+  cached_tokens_ = progress.cached_tokens;
+  Update update{.index = index_,
+                .prompt_logprobs = std::move(progress.prompt_logprobs),
+                .cached_tokens = cached_tokens_};
+  if (progress.logprobs) update.logprobs.push_back(std::move(*progress.logprobs));
+  if (progress.token) add_token(*progress.token, update);
+  if (progress.ended && !update.finish) update.finish = {.reason = FinishReason::length};
+
+  if (update.finish) {
+    update.text += filter_.push(detokenizer_->finish(), tokens_ > min_tokens_);
+    update.text += filter_.flush();
+  }
+  if (filter_.found()) update.finish = {.reason = FinishReason::stop, .stop_string = filter_.found()};
+  return update;
+}
+
+Update Answer::interrupt(FinishReason reason, std::string error) {
+  return {.index = index_,
+          .text = filter_.flush(),
+          .cached_tokens = cached_tokens_,
+          .finish = Finish{.reason = reason, .error = std::move(error)}};
+}
+
+void Answer::add_token(TokenId token, Update& update) {
+  ++tokens_;
+  update.tokens.push_back(token);
+  if (std::ranges::binary_search(stop_tokens_, token)) {
+    update.finish = {.reason = FinishReason::stop, .stop_token = token};
+  } else if (std::ranges::find(end_tokens_, token) != end_tokens_.end()) {
+    update.finish = {.reason = FinishReason::stop};
+  }
+  if (!update.finish || include_stop_)
+    update.text = filter_.push(detokenizer_->push(token), tokens_ > min_tokens_);
+}
+
+}  // namespace cleave
