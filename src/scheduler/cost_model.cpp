@@ -52,8 +52,10 @@ void CostModel::observe(const StepLoad& load, double seconds) {
   }
 }
 
+// While there are too few steps to tell the terms apart, the fit charges the first. That is the safe guess:
+// it makes the next chunk smaller, which then shows how much of the time was fixed.
 CostModel::Terms CostModel::terms(const StepLoad& load) {
-  return {1, load.tokens, load.attended, load.logit_rows, load.context};
+  return {load.tokens, 1, load.attended, load.logit_rows, load.context};
 }
 
 // The positions that a token reads, averaged over the kinds of state by their size.

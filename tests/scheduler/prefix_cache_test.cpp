@@ -1,0 +1,125 @@
+#include <gtest/gtest.h>
+
+#include "base/error.h"
+#include "scheduler/footprint.h"
+#include "scheduler/simulation.h"
+
+namespace cleave {
+namespace {
+
+constexpr uint64_t kPlenty = 1000000;
+
+TEST(PrefixCache, HitsToTheToken) {
+  for (const StateKind& kind : {kGrowing, kWindow}) {
+    Simulation run({{{kind}}, kPlenty});
+    EXPECT_EQ(run.serve({text(0, 300)}).cached, 0);
+    for (const int common : {1, 63, 64, 65, 200, 299, 300}) {
+      const Outcome& outcome = run.serve({text(0, common) + text(common, 10)});
+      EXPECT_EQ(outcome.cached, common);
+      EXPECT_EQ(outcome.computed, 10);
+    }
+    EXPECT_EQ(run.serve({text(0, 128)}).computed, 1);
+  }
+}
+
+TEST(PrefixCache, KeepsGeneratedTokens) {
+  Simulation run({{{kGrowing}}, kPlenty});
+  const std::vector<TokenId> history = run.serve({text(0, 50), 100}).tokens;
+  const uint64_t before = run.committed_bytes();
+  EXPECT_EQ(run.serve({history + text(1, 5)}).cached, 149);  // the last token was never an input
+  EXPECT_EQ(run.committed_bytes(), before);                  // it went on in the same page
+}
+
+TEST(PrefixCache, ScopesShareNothing) {
+  Simulation run({{{kGrowing}}, kPlenty});
+  for (const char* scope : {"", "a", "ab", "b"})
+    EXPECT_EQ(run.serve({.prompt = text(0, 200), .scope = scope}).cached, 0);
+  EXPECT_EQ(run.serve({.prompt = text(0, 200), .scope = "ab"}).cached, 199);
+}
+
+TEST(PrefixCache, ChoicesComputeTheirPromptOnce) {
+  for (const int length : {5, 64, 100, 1300}) {
+    Simulation run({{{kGrowing, kWindow}}, kPlenty});
+    for (uint64_t seed = 0; seed < 20; ++seed)
+      run.add({.prompt = text(0, length), .max_tokens = 3, .seed = seed});
+    run.run();
+    int computed = 0;
+    for (SequenceId id = 1; id <= 20; ++id) computed += run[id].computed;
+    // Each needs the logits of the prompt's last token and of two of its own.
+    EXPECT_EQ(computed, length - 1 + 20 * 3) << length;
+  }
+}
+
+TEST(PrefixCache, SharesAnOpeningThatIsStillBeingComputed) {
+  Simulation run({{{kGrowing}}, kPlenty});
+  for (int theme = 1; theme <= 4; ++theme) run.add({text(0, 1024) + text(theme, 64)});
+  run.run();
+  EXPECT_EQ(run.step_tokens(), (std::vector{512, 512, 256, 0}));
+}
+
+TEST(PrefixCache, EqualBlocksEndUpInOnePage) {
+  Simulation run({{{kGrowing}}, kPlenty});
+  for (int i = 0; i < 4; ++i) run.add({text(0, 10), 200});
+  run.run();
+  EXPECT_EQ(run.committed_bytes(), 4 * kGrowing.page_bytes);
+}
+
+TEST(PrefixCache, ScoresACachedPrompt) {
+  Simulation run({{{kGrowing}}, kPlenty, 4, 50});
+  run.serve({text(0, 200)});
+  EXPECT_EQ(run.serve({.prompt = text(0, 200), .max_tokens = 0, .scores = true}).scores, 199);
+}
+
+TEST(PrefixCache, EvictsTheEndOfTheLeastRecentlyUsed) {
+  Simulation run({{{kGrowing}}, 9 * kGrowing.page_bytes});
+  run.serve({text(0, 256)});
+  run.serve({text(1, 256)});
+  run.serve({text(0, 256) + text(2, 64)});
+  run.serve({text(3, 64)});
+  EXPECT_EQ(run.serve({text(1, 256)}).cached, 192);
+  EXPECT_EQ(run.serve({text(0, 256) + text(4, 1)}).cached, 256);
+}
+
+TEST(PrefixCache, CommitsOnlyWhatItUses) {
+  Simulation run({{{kGrowing}}, kPlenty});
+  for (int i = 0; i < 5; ++i) run.serve({text(0, 100), 10});
+  EXPECT_LE(run.committed_bytes(), 2 * kGrowing.page_bytes);
+}
+
+TEST(PrefixCache, AWindowServesAContextLargerThanTheBudget) {
+  const StateSpec state{{kWindow}};
+  const uint64_t budget = 4 * kWindow.page_bytes;
+  EXPECT_EQ(longest_sequence(state, budget, 64, 100000), 100000);
+  Simulation run({state, budget, 4, 64});
+  const std::vector<TokenId> history = run.serve({text(0, 3000), 20}).tokens;
+  EXPECT_EQ(run.serve({history + text(1, 5)}).cached, 3019);
+  EXPECT_EQ(run.serve({text(0, 1000)}).cached, 0);  // its pages are long gone
+}
+
+TEST(PrefixCache, AHitIsWhatEveryKindCanRestore) {
+  Simulation run({{{kGrowing, kSlot}}, kPlenty});
+  run.serve({text(0, 1000)});
+  EXPECT_EQ(run.serve({text(0, 1000)}).cached, 960);
+  // The growing pages reach to 700, but the last checkpoint is earlier. The fork leaves one for next time.
+  EXPECT_EQ(run.serve({text(0, 700) + text(1, 200)}).cached, 512);
+  EXPECT_EQ(run.serve({text(0, 700) + text(2, 200)}).cached, 640);
+}
+
+TEST(PrefixCache, ChoicesWaitForACheckpoint) {
+  Simulation run({{{kGrowing, kSlot}}, kPlenty});
+  for (int i = 0; i < 3; ++i) run.add({text(0, 200)});
+  run.run();
+  EXPECT_EQ(run[1].computed + run[2].computed + run[3].computed, 192 + 3 * 8);
+}
+
+TEST(PrefixCache, RefusesASequenceThatCanNeverFit) {
+  const StateSpec state{{kGrowing, kSlot}};
+  const uint64_t budget = 3 * kGrowing.page_bytes + kSlot.page_bytes;
+  EXPECT_EQ(longest_sequence(state, budget, 512, 1000), 192);
+  Simulation run({state, budget});
+  EXPECT_TRUE(run.serve({text(0, 100), 92}).ended);
+  EXPECT_THROW(run.add({text(0, 100), 93}), Error);
+}
+
+}  // namespace
+}  // namespace cleave

@@ -1,0 +1,110 @@
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "scheduler/footprint.h"
+#include "scheduler/simulation.h"
+
+namespace cleave {
+namespace {
+
+constexpr int kLongest = 600;
+
+class Traffic {
+ public:
+  Traffic(const StateSpec& state, int seed)
+      : random_(seed), options_(choose_options(state)), run_(options_) {}
+
+  void play() {
+    while (ids_.size() < 40) {
+      for (int burst = pick(0, 3); burst > 0; --burst) ids_.push_back(run_.add(choose_ask()));
+      if (!ids_.empty() && pick(0, 9) == 0) run_.cancel(any_id());
+      for (int steps = pick(1, 12); steps > 0; --steps) run_.step(pick(0, 199) == 0);
+    }
+    run_.run();
+  }
+
+  // Once the cache is cleared too, anything that is left has leaked.
+  void expect_nothing_left() {
+    for (const SequenceId id : ids_) EXPECT_TRUE(run_[id].ended);
+    EXPECT_EQ(run_.stats().held_bytes, 0);
+    EXPECT_EQ(run_.sequences_in_worker(), 0);
+    run_.step(true);
+    run_.run();
+    EXPECT_EQ(run_.committed_bytes(), 0);
+    EXPECT_EQ(run_.stats().tree_nodes, 0);
+  }
+
+  uint64_t preemptions() const { return run_.stats().preemptions; }
+
+  int cached_tokens() const {
+    int total = 0;
+    for (const SequenceId id : ids_) total += run_[id].cached;
+    return total;
+  }
+
+ private:
+  int pick(int low, int high) { return low + static_cast<int>(random_() % (high - low + 1)); }
+  SequenceId any_id() { return ids_[pick(0, static_cast<int>(ids_.size()) - 1)]; }
+
+  // Often at the edge of a page.
+  int pick_length(int most) {
+    const int length = pick(1, most);
+    return pick(0, 2) > 0 ? length : std::clamp(round_up(length, kPageTokens) + pick(-1, 1), 1, most);
+  }
+
+  SchedulerOptions choose_options(StateSpec state) {
+    for (StateKind& kind : state.kinds) kind.window = std::array{1, 20, 64, 65, 200}[pick(0, 4)];
+    const int step_tokens = std::array{13, 64, 100, 512}[pick(0, 3)];
+    const uint64_t least = peak_bytes(state, 0, kLongest, step_tokens);
+    return {state, least * std::array{2, 3, 5, 40}[pick(0, 3)] / 2, std::array{1, 3, 16, 16}[pick(0, 3)],
+            step_tokens};
+  }
+
+  // Much of it repeats or continues what earlier requests have said, in any scope.
+  Ask choose_ask() {
+    Ask ask{.prompt = ids_.empty() || pick(0, 3) == 0 ? text(pick(0, 2), kLongest) : run_[any_id()].tokens,
+            .priority = pick(0, 3) == 0 ? pick(-1, 1) : 0,
+            .scope = pick(0, 3) == 0 ? "other" : "",
+            .scores = pick(0, 7) == 0,
+            .seed = static_cast<uint64_t>(pick(0, 1))};
+    if (pick(0, 1) == 0) ask.prompt.resize(pick_length(static_cast<int>(ask.prompt.size())));
+    if (pick(0, 1) == 0) ask.prompt = ask.prompt + text(pick(3, 5), pick_length(100));
+    if (ask.prompt.size() > kLongest - 80) ask.prompt.resize(kLongest - 80);
+    ask.max_tokens = pick(0, 2) == 0 ? pick(0, 2) : pick(0, 80);
+    if (ask.max_tokens > 5 && pick(0, 9) == 0) ask.output = text(6, 5);
+    return ask;
+  }
+
+  std::mt19937 random_;
+  SchedulerOptions options_;
+  Simulation run_;
+  std::vector<SequenceId> ids_;
+};
+
+// Run with --gtest_shuffle and --gtest_repeat for more seeds.
+void simulate(const StateSpec& state) {
+  constexpr int kSeeds = 12;
+  const int first = GTEST_FLAG_GET(shuffle) ? testing::UnitTest::GetInstance()->random_seed() * kSeeds : 0;
+  uint64_t preemptions = 0;
+  int cached_tokens = 0;
+  for (int seed = first; seed < first + kSeeds; ++seed) {
+    SCOPED_TRACE(seed);
+    Traffic traffic(state, seed);
+    ASSERT_NO_THROW(traffic.play());
+    traffic.expect_nothing_left();
+    preemptions += traffic.preemptions();
+    cached_tokens += traffic.cached_tokens();
+  }
+  EXPECT_GT(preemptions, 10);
+  EXPECT_GT(cached_tokens, 1000);
+}
+
+TEST(RandomTraffic, Growing) { simulate({{kGrowing}}); }
+TEST(RandomTraffic, Expiring) { simulate({{kWindow}}); }
+TEST(RandomTraffic, Slot) { simulate({{kSlot}}); }
+TEST(RandomTraffic, GrowingAndExpiring) { simulate({{kGrowing, kWindow, kWindow}}); }
+TEST(RandomTraffic, AllKinds) { simulate({{kSlot, kGrowing, kWindow, kSlot}}); }
+
+}  // namespace
+}  // namespace cleave

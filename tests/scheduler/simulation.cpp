@@ -1,0 +1,221 @@
+#include "scheduler/simulation.h"
+
+#include <numeric>
+#include <set>
+#include <stdexcept>
+
+namespace cleave {
+namespace {
+
+constexpr int kMostSteps = 20000;
+
+void require(bool holds, const char* rule) {
+  if (!holds) throw std::logic_error(rule);
+}
+
+uint64_t digest(uint64_t before, uint64_t next) {
+  const uint64_t mixed = (before ^ (next + 1)) * 0x9e3779b97f4a7c15;
+  return mixed ^ (mixed >> 29);
+}
+
+void append(Outcome& outcome, TokenId token) {
+  const uint64_t before =
+      outcome.digests.empty() ? std::hash<std::string>()(outcome.ask.scope) : outcome.digests.back();
+  outcome.digests.push_back(digest(before, token));
+  outcome.tokens.push_back(token);
+}
+
+// From so few that different seeds often agree for a while.
+TokenId next_token(const Outcome& outcome) {
+  return static_cast<TokenId>(digest(outcome.digests.back(), outcome.ask.seed) % 3);
+}
+
+}  // namespace
+
+std::vector<TokenId> text(int theme, int count) {
+  std::vector<TokenId> tokens(count);
+  std::iota(tokens.begin(), tokens.end(), (theme + 1) * 100000);
+  return tokens;
+}
+
+std::vector<TokenId> operator+(std::vector<TokenId> first, const std::vector<TokenId>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+Simulation::Simulation(const SchedulerOptions& options) : options_(options), scheduler_(options) {}
+
+SequenceId Simulation::add(const Ask& ask) {
+  const SequenceId id = outcomes_.size() + 1;
+  Outcome outcome{.ask = ask};
+  for (const TokenId token : ask.prompt + ask.output) append(outcome, token);
+  const auto prompt_tokens = static_cast<int>(ask.prompt.size());
+  SequenceStart start{.history = outcome.tokens, .prompt_tokens = prompt_tokens};
+  if (ask.scores) start.sampling.prompt_logprobs = 0;
+  scheduler_.add({id, start, prompt_tokens + ask.max_tokens, ask.priority, ask.scope, now_});
+  outcomes_.emplace(id, std::move(outcome));
+  return id;
+}
+
+void Simulation::cancel(SequenceId id) {
+  scheduler_.remove(id);
+  Outcome& outcome = outcomes_.at(id);
+  if (!outcome.ended) outcome.error = "cancelled";
+  outcome.ended = true;
+}
+
+void Simulation::step(bool fails) {
+  const StepPlan& plan = scheduler_.plan(now_);
+  prepare(plan);
+  std::map<PageKey, SequenceId> writers;
+  int tokens = 0;
+  for (const Chunk& chunk : plan.chunks) {
+    write(chunk, fails, writers);
+    const auto count = static_cast<int>(chunk.tokens.size());
+    tokens += count;
+    now_ += count * (token_seconds + pair_seconds * (chunk.position + count / 2.0));
+  }
+  now_ += step_seconds;
+  step_tokens_.push_back(tokens);
+  require(tokens <= options_.max_step_tokens, "a step has too many tokens");
+  require(std::ssize(plan.chunks) <= options_.max_sequences, "a step has too many sequences");
+  require(committed_bytes() <= options_.budget_bytes, "memory exceeds the budget");
+
+  std::vector<Progress> progress;
+  if (fails) {
+    progress = scheduler_.fail("failed");
+  } else {
+    StepResult result;
+    for (const Chunk& chunk : plan.chunks) result.chunks.push_back(answer(chunk));
+    progress = scheduler_.complete(std::move(result), now_);
+  }
+  for (const Progress& each : progress) receive(each);
+}
+
+void Simulation::run_until(const std::function<bool()>& done) {
+  for (int steps = 0; !done(); ++steps) {
+    require(steps < kMostSteps, "the work never ends");
+    step();
+  }
+}
+
+void Simulation::run() {
+  run_until([&] { return !scheduler_.has_work(); });
+}
+
+const Outcome& Simulation::serve(const Ask& ask) {
+  const SequenceId id = add(ask);
+  run();
+  return outcomes_.at(id);
+}
+
+uint64_t Simulation::committed_bytes() const {
+  uint64_t bytes = 0;
+  for (const auto& [key, page] : memory_) bytes += options_.state.kinds[key.first].page_bytes;
+  return bytes;
+}
+
+Simulation::Page& Simulation::touch(int kind, PageId id) {
+  require(
+      id >= 0 && static_cast<uint64_t>(id) < options_.budget_bytes / options_.state.kinds[kind].page_bytes,
+      "a page lies outside the reserved range");
+  return memory_[{kind, id}];
+}
+
+const Simulation::Page& Simulation::read(int kind, PageId id) const {
+  const auto found = memory_.find({kind, id});
+  require(found != memory_.end(), "a page is read that has no memory");
+  return found->second;
+}
+
+void Simulation::prepare(const StepPlan& plan) {
+  for (const SequenceId id : plan.ended) worker_positions_.erase(id);
+  for (const PageRelease& release : plan.releases) memory_.erase({release.kind, release.page});
+  std::set<PageKey> targets;
+  for (const PageCopy& copy : plan.copies)
+    require(targets.emplace(copy.kind, copy.to).second, "two copies collide");
+  for (const PageCopy& copy : plan.copies) {
+    require(!targets.contains({copy.kind, copy.from}), "one copy depends on another");
+    touch(copy.kind, copy.to) = read(copy.kind, copy.from);
+  }
+}
+
+void Simulation::write(const Chunk& chunk, bool fails, std::map<PageKey, SequenceId>& writers) {
+  Outcome& outcome = outcomes_.at(chunk.sequence);
+  const int end = chunk.position + static_cast<int>(chunk.tokens.size());
+  require(!outcome.ended, "a sequence runs after its end");
+  require(worker_positions_.contains(chunk.sequence) == (chunk.start == nullptr),
+          "a start is missing or repeated");
+  require(!chunk.start || chunk.start->history == outcome.tokens, "a start has the wrong history");
+  require(chunk.position >= worker_positions_[chunk.sequence], "a sequence goes backwards");
+  require(end > chunk.position && end <= std::ssize(outcome.tokens), "a chunk is empty or too long");
+  require(std::equal(chunk.tokens.begin(), chunk.tokens.end(), outcome.tokens.begin() + chunk.position),
+          "a chunk has the wrong tokens");
+  require(!chunk.sample || end == std::ssize(outcome.tokens), "a sample is taken too early");
+  worker_positions_[chunk.sequence] = end;
+  outcome.computed += end - chunk.position;
+
+  for (int kind = 0; kind < std::ssize(chunk.pages); ++kind) {
+    const bool slot = options_.state.kinds[kind].retention == Retention::slot;
+    require(std::ssize(chunk.pages[kind]) == (slot ? 1 : ceil_div(end, kPageTokens)),
+            "a page table has the wrong size");
+    for (size_t block = slot ? 0 : chunk.position / kPageTokens; block < chunk.pages[kind].size(); ++block) {
+      const PageId id = chunk.pages[kind][block];
+      require(writers.emplace(PageKey(kind, id), chunk.sequence).second, "two chunks write one page");
+      Page& page = touch(kind, id);
+      if (slot) {
+        require(chunk.position == 0 || page[0] == outcome.digests[chunk.position - 1],
+                "a slot holds foreign state");
+        page[0] = fails ? 0 : outcome.digests[end - 1];
+        continue;
+      }
+      const int first = static_cast<int>(block) * kPageTokens;
+      for (int position = std::max(first, chunk.position); position < std::min(end, first + kPageTokens);
+           ++position) {
+        page[position - first] = fails ? 0 : outcome.digests[position];
+      }
+    }
+  }
+}
+
+ChunkResult Simulation::answer(const Chunk& chunk) {
+  const Outcome& outcome = outcomes_.at(chunk.sequence);
+  const int end = chunk.position + static_cast<int>(chunk.tokens.size());
+  for (int index = 0; index < std::ssize(chunk.pages); ++index) {
+    const StateKind& kind = options_.state.kinds[index];
+    if (kind.retention == Retention::slot) continue;
+    int position = kind.retention == Retention::expiring ? std::max(0, chunk.position - kind.window + 1) : 0;
+    while (position < end) {
+      const int count = std::min(end - position, kPageTokens - position % kPageTokens);
+      const uint64_t* held = &read(index, chunk.pages[index][position / kPageTokens])[position % kPageTokens];
+      require(std::equal(held, held + count, &outcome.digests[position]), "a token reads foreign state");
+      position += count;
+    }
+  }
+  ChunkResult result{.sequence = chunk.sequence};
+  for (int i = 0; i < chunk.scored; ++i)
+    result.scores.push_back({.chosen = {outcome.tokens.at(chunk.position + i + 1)}});
+  if (chunk.sample) result.token = next_token(outcome);
+  return result;
+}
+
+void Simulation::receive(const Progress& progress) {
+  Outcome& outcome = outcomes_.at(progress.sequence);
+  outcome.ended = progress.ended;
+  outcome.error = progress.error;
+  if (!progress.error.empty()) return;
+  outcome.cached = progress.cached_tokens;
+  for (const Logprobs& score : progress.prompt_logprobs) {
+    require(score.chosen.token == outcome.ask.prompt.at(++outcome.scores), "a score is out of place");
+  }
+  const bool scored = outcome.ask.scores && outcome.ask.output.empty();
+  require(outcome.scores == (scored ? outcome.ask.prompt.size() - 1 : 0), "scores are missing");
+  if (progress.token) {
+    append(outcome, *progress.token);
+    outcome.times.push_back(now_);
+  }
+  require(outcome.ended == (outcome.tokens.size() == outcome.ask.prompt.size() + outcome.ask.max_tokens),
+          "a sequence ends at the wrong length");
+}
+
+}  // namespace cleave

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "scheduler/scheduler.h"
+
+namespace cleave {
+
+inline constexpr StateKind kGrowing{Retention::growing, 0, 1000};
+inline constexpr StateKind kWindow{Retention::expiring, 100, 700};
+inline constexpr StateKind kSlot{Retention::slot, 0, 1500};
+
+// `count` tokens that differ from those of any other `theme` from the first on.
+std::vector<TokenId> text(int theme, int count);
+std::vector<TokenId> operator+(std::vector<TokenId> first, const std::vector<TokenId>& second);
+
+struct Ask {
+  std::vector<TokenId> prompt;
+  int max_tokens = 1;
+  int priority = 0;
+  std::string scope;
+  bool scores = false;
+  uint64_t seed = 0;
+  std::vector<TokenId> output;  // so far
+};
+
+struct Outcome {
+  Ask ask;
+  std::vector<uint64_t> digests;  // of the scope and each prefix of the history
+  std::vector<TokenId> tokens;    // the prompt, then the output
+  std::vector<Seconds> times;     // of each token of the output
+  int computed = 0;
+  int cached = 0;
+  size_t scores = 0;
+  bool ended = false;
+  std::string error;
+};
+
+// A scheduler and a make-believe worker, whose state for a token is a digest of its scope and prefix.
+// It throws when a plan breaks a rule, and above all when a token reads state that is not its own.
+class Simulation {
+ public:
+  explicit Simulation(const SchedulerOptions& options);
+
+  SequenceId add(const Ask& ask);
+  void cancel(SequenceId id);
+
+  // A failing step leaves rubbish in the pages that it should have written.
+  void step(bool fails = false);
+  void run_until(const std::function<bool()>& done);
+  void run();
+  const Outcome& serve(const Ask& ask);
+
+  const Outcome& operator[](SequenceId id) const { return outcomes_.at(id); }
+  SchedulerStats stats() const { return scheduler_.stats(); }
+  Seconds now() const { return now_; }
+  uint64_t committed_bytes() const;
+  size_t sequences_in_worker() const { return worker_positions_.size(); }
+  const std::vector<int>& step_tokens() const { return step_tokens_; }
+
+  Seconds step_seconds = 0.02;
+  Seconds token_seconds = 0.001;
+  Seconds pair_seconds = 0;  // of a token and an earlier one
+
+ private:
+  using Page = std::array<uint64_t, kPageTokens>;
+  using PageKey = std::pair<int, PageId>;
+
+  Page& touch(int kind, PageId id);
+  const Page& read(int kind, PageId id) const;
+  void prepare(const StepPlan& plan);
+  void write(const Chunk& chunk, bool fails, std::map<PageKey, SequenceId>& writers);
+  ChunkResult answer(const Chunk& chunk);
+  void receive(const Progress& progress);
+
+  SchedulerOptions options_;
+  Scheduler scheduler_;
+  std::map<SequenceId, Outcome> outcomes_;
+  std::map<PageKey, Page> memory_;
+  std::map<SequenceId, int> worker_positions_;
+  std::vector<int> step_tokens_;
+  Seconds now_ = 0;
+};
+
+}  // namespace cleave
