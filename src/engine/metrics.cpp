@@ -16,8 +16,9 @@ using prometheus::Gauge;
 using prometheus::Histogram;
 
 struct Metrics::Series {
-  template <class Builder>
-  auto& family(Builder builder, const std::string& name, const std::string& help) {
+  template <class Metric>
+  prometheus::Family<Metric>& family(prometheus::detail::Builder<Metric> builder, const std::string& name,
+                                     const std::string& help) {
     return builder.Name("vllm:" + name).Help(help).Labels({{"model_name", model_name}}).Register(registry);
   }
   Gauge& gauge(const std::string& name, const std::string& help) {

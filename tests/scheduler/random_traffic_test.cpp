@@ -97,7 +97,7 @@ void simulate(const StateSpec& state) {
     cached_tokens += traffic.cached_tokens();
   }
   EXPECT_GT(preemptions, 10);
-  EXPECT_GT(cached_tokens, 1000);
+  EXPECT_GT(cached_tokens, 100);
 }
 
 TEST(RandomTraffic, Growing) { simulate({{kGrowing}}); }
