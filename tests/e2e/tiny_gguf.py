@@ -1,0 +1,142 @@
+"""Tiny GGUF files, written by the gguf package in the conventions of llama.cpp's converter."""
+
+import json
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from tiny_models import CHAT_TEMPLATE, END_TOKEN, SPECIAL_TOKENS, VOCAB_SIZE, tiny_tokenizer
+
+ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
+INTERLEAVED = {"llama", "granite", "granitemoe"}
+
+# Where a K block keeps its two 16-bit scales, and the ratio between them that centres its values on zero.
+K_SCALES = {Type.Q4_K: (0, 2, 7.5), Type.Q5_K: (0, 2, 15.5), Type.Q6_K: (208, None, 0)}
+
+
+def random_k_blocks(like, kind, rng):
+    """The package cannot quantize these types, so make up blocks whose values spread as widely as `like`."""
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(256, size=(like.size // block_values, block_bytes), dtype=np.uint8)
+    scale_at, offset_at, ratio = K_SCALES[kind]
+
+    def set_scales(scales):
+        for at, values in ((scale_at, scales), (offset_at, scales * ratio)):
+            if at is not None:
+                blocks[:, at : at + 2] = values.astype(np.float16)[:, None].view(np.uint8)
+
+    scales = rng.uniform(0.5, 1.5, len(blocks))
+    set_scales(scales)
+    set_scales(scales * like.std() / gguf.dequantize(blocks, kind).std())
+    return blocks.reshape(*like.shape[:-1], -1)
+
+
+def converted_tensors(model, architecture, fuse_experts):
+    """Each tensor's GGUF name, the model's weight, and the weight's rows in the order they are stored."""
+    config = model.config
+    arch = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(arch, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        rows = torch.arange(len(weight))
+        block = f"blk.{name.split('.')[2]}" if ".layers." in name else None
+        if name.endswith("gate_up_proj") and fuse_experts:
+            yield f"{block}.ffn_gate_up_exps.weight", weight, rows
+        elif name.endswith("gate_up_proj"):
+            for part, half in zip(("gate", "up"), weight.chunk(2, dim=1), strict=True):
+                yield f"{block}.ffn_{part}_exps.weight", half, rows
+        elif name.endswith("experts.down_proj"):
+            yield f"{block}.ffn_down_exps.weight", weight, rows
+        elif name.endswith((".gate.weight", ".router.weight")):
+            yield f"{block}.ffn_gate_inp.weight", weight, rows
+        else:
+            if architecture in INTERLEAVED and (".q_proj." in name or ".k_proj." in name):
+                rows = (
+                    rows.view(-1, 2, model.model.layers[0].self_attn.head_dim // 2).transpose(1, 2).flatten()
+                )
+            yield names.get_name(name, try_suffixes=(".weight", ".bias")), weight, rows
+
+
+def add_settings(writer, config):
+    adders = {
+        "num_hidden_layers": writer.add_block_count,
+        "max_position_embeddings": writer.add_context_length,
+        "hidden_size": writer.add_embedding_length,
+        "intermediate_size": writer.add_feed_forward_length,
+        "num_attention_heads": writer.add_head_count,
+        "num_key_value_heads": writer.add_head_count_kv,
+        "head_dim": writer.add_key_length,
+        "rms_norm_eps": writer.add_layer_norm_rms_eps,
+        "sliding_window": writer.add_sliding_window,
+        "clip_qkv": writer.add_clamp_kqv,
+        "num_local_experts": writer.add_expert_count,
+        "num_experts_per_tok": writer.add_expert_used_count,
+        "moe_intermediate_size": writer.add_expert_feed_forward_length,
+        "attention_multiplier": writer.add_attention_scale,
+        "embedding_multiplier": writer.add_embedding_scale,
+        "residual_multiplier": writer.add_residual_scale,
+        "logits_scaling": writer.add_logit_scale,
+    }
+    for key, add in adders.items():
+        if (value := getattr(config, key, None)) is not None:
+            add(value)
+
+
+def add_rope(writer, model):
+    rope = model.config.rope_parameters
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if rope["rope_type"] == "llama3":
+        scaled = model.model.rotary_emb.inv_freq.numpy()
+        plain = rope["rope_theta"] ** -(np.arange(len(scaled)) / len(scaled))
+        writer.add_tensor("rope_freqs.weight", (plain / scaled).astype(np.float32))
+
+
+def add_tokenizer(writer):
+    tokenizer = tiny_tokenizer()
+    tokens = [tokenizer.id_to_token(token) for token in range(VOCAB_SIZE)]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if token in SPECIAL_TOKENS else gguf.TokenType.NORMAL for token in tokens]
+    )
+    writer.add_token_merges([" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]])
+    writer.add_eos_token_id(END_TOKEN)
+    writer.add_chat_template(CHAT_TEMPLATE)
+
+
+def write_gguf(path, model, kinds=(Type.F32,), *, tensors_per_part=0, fuse_experts=False, extend=None):
+    """Write `model`, and give it the weights that the file holds. Returns the file, or its first part.
+
+    The matrices take the types in `kinds` in turn. `extend` may add to the writer.
+    """
+    architecture = ARCHITECTURES.get(model.config.model_type, model.config.model_type)
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_part)
+    add_settings(writer, model.config)
+    add_rope(writer, model)
+    add_tokenizer(writer)
+
+    rng = np.random.default_rng(0)
+    matrices = 0
+    for name, weight, rows in converted_tensors(model, architecture, fuse_experts):
+        kind = Type.F32
+        if weight.dim() > 1 and "ffn_gate_inp" not in name:
+            kind = kinds[matrices % len(kinds)]
+            matrices += 1
+        values = weight[rows].numpy()
+        stored = random_k_blocks(values, kind, rng) if kind in K_SCALES else gguf.quantize(values, kind)
+        writer.add_tensor(name, stored, raw_dtype=kind)
+        weight[rows] = torch.tensor(gguf.dequantize(stored, kind))
+
+    if extend:
+        extend(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)[0]
