@@ -34,6 +34,12 @@ class Overloaded : public Error {
   using Error::Error;
 };
 
+// Something that the work needs is out of reach for now, so the same attempt may succeed later.
+class Unavailable : public Error {
+ public:
+  using Error::Error;
+};
+
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
   throw Error(fmt::format(message, std::forward<Args>(args)...));
