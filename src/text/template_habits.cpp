@@ -50,7 +50,7 @@ class Trials {
     if (after_first_system) earlier.insert(earlier.begin(), message("system", "trial-first"));
     const auto continued = [&](std::initializer_list<Json> later) {
       Json messages = earlier;
-      messages.insert(messages.end(), later);
+      for (const Json& added : later) messages.push_back(added);
       return render_(messages, tools_);
     };
     const auto without = continued({question()});
