@@ -32,7 +32,7 @@ define unit_tests
 @scripts/setup.sh test
 $(call compile,$(1),-DCLEAVE_TESTS=ON $(2),$(3:=_tests))
 $(fixed_addresses) ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=error \
-	-R "^($$(echo $(3) | tr ' ' '|'))$$"
+	-L "^($$(echo $(3) | tr ' ' '|'))$$"
 endef
 
 .PHONY: build run test build-tests unit e2e sanitize asan tsan lint style tidy format fuzz clean

@@ -6,10 +6,11 @@
 #include <optional>
 #include <set>
 
-#include "base/byte_source.h"
 #include "base/log.h"
 #include "checkpoint/hub_cache.h"
 #include "checkpoint/hub_client.h"
+#include "checkpoint/model_files.h"
+#include "checkpoint/safetensors.h"
 
 namespace cleave {
 namespace {
@@ -17,7 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kMaxNameSize = 96;
-constexpr uint64_t kMaxJsonBytes = 128 << 20;
 
 struct HubName {
   std::string repository;
@@ -54,27 +54,9 @@ HubName parse_hub_name(const std::string& model, const std::string& absent) {
   return name;
 }
 
-Json read_json(const fs::path& path) {
-  const std::string text = open_file(path)->read_all();
-  try {
-    return parse_json(text);
-  } catch (const Error& error) {
-    fail("{}: {}", path.string(), error.what());
-  }
-}
+Json read_json(const fs::path& path) { return parse_json_object(read_side_file(path), path); }
 
-std::vector<std::string> shards_in(const fs::path& index) {
-  const Json content = read_json(index);
-  std::set<std::string> shards;
-  if (content.contains("weight_map")) {
-    for (const Json& shard : content["weight_map"]) {
-      if (!shard.is_string()) fail("{}: weight_map must hold file names", index.string());
-      shards.insert(shard.get<std::string>());
-    }
-  }
-  if (shards.empty()) fail("{}: weight_map is missing or empty", index.string());
-  return {shards.begin(), shards.end()};
-}
+std::set<fs::path> shards_in(const fs::path& index) { return indexed_shards(read_json(index), index); }
 
 fs::path model_path(const fs::path& snapshot, const ModelFiles& files) {
   return files.gguf ? snapshot / files.weights.front() : snapshot;
@@ -91,9 +73,8 @@ Cached find_cached(const HubName& name, const HubCache& cache) {
   if (!revision) return {.lack = name.repository + " is not there"};
   const fs::path snapshot = cache.snapshot(*revision);
   try {
-    const ModelFiles files =
-        choose_model_files("the copy of " + name.repository, name.quant, *revision,
-                           [&](const auto& index) { return shards_in(snapshot / index); });
+    const ModelFiles files = choose_model_files("the copy of " + name.repository, name.quant, *revision,
+                                                [&] { return shards_in(snapshot / kIndexFile); });
     return {.path = model_path(snapshot, files)};
   } catch (const Error& error) {
     return {.lack = error.what()};
@@ -109,16 +90,15 @@ fs::path download_model(const HubName& name, const Revision& revision, HubClient
     });
   };
   const auto add_json = [&](const std::string& file) {
-    if (revision.files.at(file).size > kMaxJsonBytes) {
-      fail("{} of {} is larger than the limit of {} MiB", file, name.repository, kMaxJsonBytes >> 20);
+    if (revision.files.at(file).size > kMaxSideFileBytes) {
+      fail("{} of {} is larger than the limit of {} MiB", file, name.repository, kMaxSideFileBytes >> 20);
     }
     add({file});
     return snapshot / file;
   };
 
-  const ModelFiles files =
-      choose_model_files(name.repository, name.quant, revision,
-                         [&](const std::string& index) { return shards_in(add_json(index)); });
+  const ModelFiles files = choose_model_files(name.repository, name.quant, revision,
+                                              [&] { return shards_in(add_json(kIndexFile)); });
   if (hooks.approve && cache.missing_bytes(revision, files.weights) > 0) {
     const Json config = files.gguf ? Json() : read_json(add_json("config.json"));
     ModelPreview preview{.config = files.gguf ? nullptr : &config};

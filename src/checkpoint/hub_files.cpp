@@ -4,41 +4,25 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 
 #include "base/error.h"
+#include "base/strings.h"
+#include "checkpoint/model_files.h"
+#include "checkpoint/safetensors.h"
 
 namespace cleave {
 namespace {
 
 constexpr std::array kRequiredFiles{"config.json", "tokenizer.json"};
 constexpr std::array kOptionalFiles{"generation_config.json",  "tokenizer_config.json",
-                                    "special_tokens_map.json", "added_tokens.json",
+                                    "special_tokens_map.json", "additional_chat_templates/tool_use.jinja",
                                     "chat_template.jinja",     "chat_template.json"};
-constexpr const char* kWholeWeights = "model.safetensors";
-constexpr const char* kShardIndex = "model.safetensors.index.json";
 constexpr std::array kDefaultQuants{"q4_k_m", "q8_0"};
 constexpr std::string_view kGgufExtension = ".gguf";
-constexpr std::string_view kFirstPart = "-00001-of-";
-constexpr size_t kPartDigits = 5;
-constexpr size_t kPartSuffixSize = kFirstPart.size() + kPartDigits;
-
-std::string lower(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
-}
 
 std::string without_extension(const std::string& name) {
-  return lower(name).ends_with(kGgufExtension) ? name.substr(0, name.size() - kGgufExtension.size()) : name;
-}
-
-// Whether it ends like "-00002-of-00003".
-bool is_part(const std::string& stem) {
-  if (stem.size() < kPartSuffixSize) return false;
-  std::string suffix = stem.substr(stem.size() - kPartSuffixSize);
-  std::ranges::replace_if(
-      suffix, [](char c) { return c >= '0' && c <= '9'; }, '0');
-  return suffix == "-00000-of-00000";
+  return lowercase(name).ends_with(kGgufExtension) ? name.substr(0, name.size() - kGgufExtension.size())
+                                                   : name;
 }
 
 // The first file of each GGUF model, by the model's name: the path without part number or extension.
@@ -48,11 +32,11 @@ GgufModels gguf_models(const Revision& revision) {
   GgufModels models;
   for (const auto& [name, file] : revision.files) {
     const std::string stem = without_extension(name);
-    if (stem == name || lower(name).find("mmproj") != std::string::npos) continue;  // a vision projector
-    if (!is_part(stem)) {
+    if (stem == name || lowercase(name).find("mmproj") != std::string::npos) continue;  // a vision projector
+    if (const std::optional<ShardName> part = parse_shard_name(name); !part) {
       models[stem] = name;  // wins over a split copy of itself
-    } else if (const size_t end = stem.size() - kPartSuffixSize; stem.substr(end).starts_with(kFirstPart)) {
-      models.emplace(stem.substr(0, end), name);
+    } else if (part->number == 1) {
+      models.emplace(part->prefix, name);
     }
   }
   return models;
@@ -60,7 +44,7 @@ GgufModels gguf_models(const Revision& revision) {
 
 // As a whole word, so that Q4_0 is not Q4_0_4_4 and F16 is not BF16.
 bool mentions(const std::string& model, const std::string& word) {
-  const std::string text = '/' + lower(model) + '/';
+  const std::string text = '/' + lowercase(model) + '/';
   for (size_t at = text.find(word, 1); at != std::string::npos; at = text.find(word, at + 1)) {
     constexpr std::string_view kBefore = "/-._";
     constexpr std::string_view kAfter = "/-.";
@@ -73,9 +57,9 @@ bool mentions(const std::string& model, const std::string& word) {
 }
 
 GgufModels matching(GgufModels models, const std::string& quant) {
-  const std::string word = lower(without_extension(quant));
+  const std::string word = lowercase(without_extension(quant));
   for (const auto& [model, file] : models) {
-    if (lower(model) == word || lower(without_extension(file)) == word) return {{model, file}};
+    if (lowercase(model) == word || lowercase(without_extension(file)) == word) return {{model, file}};
   }
   std::erase_if(models, [&](const auto& entry) { return !mentions(entry.first, word); });
   return models;
@@ -97,18 +81,6 @@ std::string choose_gguf(const std::string& repository, const std::string& quant,
        repository, cause, fmt::join(names, ", "));
 }
 
-std::vector<std::string> gguf_parts(const std::string& first) {
-  const std::string stem = without_extension(first);
-  std::vector<std::string> parts{first};
-  if (!is_part(stem)) return parts;
-  const int count = std::stoi(stem.substr(stem.size() - kPartDigits));
-  for (int part = 2; part <= count; ++part) {
-    parts.push_back(first);
-    parts.back().replace(stem.size() - kPartSuffixSize + 1, kPartDigits, fmt::format("{:05}", part));
-  }
-  return parts;
-}
-
 void require(const std::string& repository, const Revision& revision, const std::string& name) {
   if (!revision.files.contains(name)) fail("{} lacks the file {}, which the model needs", repository, name);
 }
@@ -123,8 +95,12 @@ ModelFiles choose_safetensors(const std::string& repository, const Revision& rev
   for (const char* name : kOptionalFiles) {
     if (revision.files.contains(name)) files.side_files.emplace_back(name);
   }
-  files.weights = revision.files.contains(kWholeWeights) ? std::vector<std::string>{kWholeWeights}
-                                                         : read_shards(kShardIndex);
+  if (revision.files.contains(kSingleFile)) {
+    files.weights = {kSingleFile};
+  } else {
+    const std::set<std::filesystem::path> shards = read_shards();
+    files.weights.assign(shards.begin(), shards.end());
+  }
   return files;
 }
 
@@ -145,13 +121,13 @@ bool is_safe_file_name(std::string_view name) {
 ModelFiles choose_model_files(const std::string& repository, const std::string& quant,
                               const Revision& revision, const ShardReader& read_shards) {
   ModelFiles files;
-  if (quant.empty() && (revision.files.contains(kWholeWeights) || revision.files.contains(kShardIndex))) {
+  if (quant.empty() && (revision.files.contains(kSingleFile) || revision.files.contains(kIndexFile))) {
     files = choose_safetensors(repository, revision, read_shards);
   } else if (const GgufModels models = gguf_models(revision); !models.empty()) {
-    files = {.gguf = true, .weights = gguf_parts(choose_gguf(repository, quant, models))};
+    const std::vector<std::filesystem::path> parts = shard_set(choose_gguf(repository, quant, models));
+    files = {.gguf = true, .weights = {parts.begin(), parts.end()}};
   } else if (quant.empty()) {
-    fail("{} has no weights that Cleave reads: no {}, {} or GGUF file", repository, kWholeWeights,
-         kShardIndex);
+    fail("{} has no weights that Cleave reads: no {}, {} or GGUF file", repository, kSingleFile, kIndexFile);
   } else {
     fail("{} has no GGUF file: leave out ':{}', or name a GGUF repository", repository, quant);
   }

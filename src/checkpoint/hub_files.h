@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -33,8 +35,8 @@ struct ModelFiles {
   std::vector<std::string> weights;  // a split GGUF's first part is first
 };
 
-// The weight files that a safetensors index names.
-using ShardReader = std::function<std::vector<std::string>(const std::string& index)>;
+// The weight files that the safetensors index names.
+using ShardReader = std::function<std::set<std::filesystem::path>()>;
 
 // The files that serving needs, and no others. `quant` may be empty. Throws an Error that says what the
 // repository lacks, or which choices it offers.

@@ -1,10 +1,7 @@
 #include "checkpoint/hub_settings.h"
 
-#include <strings.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <array>
 #include <charconv>
 #include <cstdlib>
 #include <initializer_list>
@@ -12,6 +9,7 @@
 
 #include "base/byte_source.h"
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace cleave {
 namespace {
@@ -35,8 +33,8 @@ fs::path expand_home(const std::string& path) {
 }
 
 bool is_true(const std::string& value) {
-  constexpr std::array kTrue{"1", "on", "yes", "true"};
-  return std::ranges::any_of(kTrue, [&](const char* word) { return strcasecmp(word, value.c_str()) == 0; });
+  const std::string word = lowercase(value);
+  return word == "1" || word == "on" || word == "yes" || word == "true";
 }
 
 std::string read_token(const std::string& hf_home) {
@@ -46,7 +44,7 @@ std::string read_token(const std::string& hf_home) {
     const fs::path path = expand_home(file);
     if (access(path.c_str(), R_OK) == 0) token = open_file(path)->read_all();
   }
-  if (token.starts_with("\xEF\xBB\xBF")) token.erase(0, 3);
+  drop_byte_order_mark(token);
   std::erase_if(token, [](char c) { return c == ' ' || c == '\t' || c == '\r' || c == '\n'; });
   return token;
 }

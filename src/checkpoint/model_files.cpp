@@ -59,23 +59,30 @@ Json parse_json_object(std::string_view text, const std::string& file) {
   return json;
 }
 
-std::vector<fs::path> shard_set(const fs::path& path) {
+std::optional<ShardName> parse_shard_name(const fs::path& path) {
   constexpr std::string_view kPattern = "-00000-of-00000";
-  const std::string stem = path.stem().string();
-  if (stem.size() < kPattern.size()) return {path};
+  const std::string stem = fs::path(path).replace_extension().string();
+  if (stem.size() < kPattern.size()) return std::nullopt;
   const std::string prefix = stem.substr(0, stem.size() - kPattern.size());
   const std::string suffix = stem.substr(prefix.size());
   const auto as_pattern = [](char c) { return c >= '0' && c <= '9' ? '0' : c; };
-  if (!std::ranges::equal(suffix, kPattern, {}, as_pattern)) return {path};
+  if (!std::ranges::equal(suffix, kPattern, {}, as_pattern)) return std::nullopt;
 
   const int number = std::stoi(suffix.substr(1, 5));
   const int count = std::stoi(suffix.substr(10));
-  if (number < 1 || number > count) return {path};
-  if (count > kMaxShards) fail("{}: a model may have at most {} files", path.string(), kMaxShards);
+  if (number < 1 || number > count) return std::nullopt;
+  return ShardName{prefix, number, count};
+}
+
+std::vector<fs::path> shard_set(const fs::path& path) {
+  const std::optional<ShardName> name = parse_shard_name(path);
+  if (!name) return {path};
+  if (name->count > kMaxShards) fail("{}: a model may have at most {} files", path.string(), kMaxShards);
   std::vector<fs::path> shards;
-  for (int i = 1; i <= count; ++i) {
-    shards.push_back(path.parent_path() /
-                     fmt::format("{}-{:05}-of-{:05}{}", prefix, i, count, path.extension().string()));
+  shards.reserve(name->count);
+  for (int i = 1; i <= name->count; ++i) {
+    shards.emplace_back(
+        fmt::format("{}-{:05}-of-{:05}{}", name->prefix, i, name->count, path.extension().string()));
   }
   return shards;
 }

@@ -30,7 +30,16 @@ std::string read_side_file(const std::filesystem::path& path);
 // Errors name `file`.
 Json parse_json_object(std::string_view text, const std::string& file);
 
-// For a name such as "model-00002-of-00003.gguf", every file of its set in order. Otherwise just `path`.
+// The pieces of a path such as "model-00002-of-00003.gguf".
+struct ShardName {
+  std::string prefix;  // with the folder
+  int number = 0;
+  int count = 0;
+};
+
+std::optional<ShardName> parse_shard_name(const std::filesystem::path& path);
+
+// For a shard's name, every file of its set in order. Otherwise just `path`.
 std::vector<std::filesystem::path> shard_set(const std::filesystem::path& path);
 
 }  // namespace cleave

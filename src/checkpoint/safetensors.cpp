@@ -12,9 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kSingleFile = "model.safetensors";
-constexpr const char* kIndexFile = "model.safetensors.index.json";
-
 std::string read_header(const ByteSource& file) {
   uint64_t size = 0;
   file.read(0, std::as_writable_bytes(std::span(&size, 1)));
@@ -77,21 +74,10 @@ TensorTable read_shards(const std::set<fs::path>& shards) {
 TensorTable read_indexed(const fs::path& folder) {
   const std::string index_name = (folder / kIndexFile).string();
   const Json index = parse_json_object(read_side_file(index_name), index_name);
-  const auto weight_map = index.find("weight_map");
-  if (weight_map == index.end() || !weight_map->is_object()) fail("{}: it has no weight_map", index_name);
-  const auto& homes = weight_map->get_ref<const Json::object_t&>();
-
   std::set<fs::path> shards;
-  for (const auto& [name, home] : homes) {
-    const fs::path file = home.is_string() ? fs::path(home.get<std::string>()).lexically_normal() : "";
-    if (file.empty() || file.is_absolute() || *file.begin() == "..") {
-      fail("{}: tensor {:.200} must be mapped to a file inside the folder", index_name, name);
-    }
-    shards.insert(folder / file);
-    if (shards.size() > kMaxShards) fail("{}: a model may have at most {} files", index_name, kMaxShards);
-  }
+  for (const fs::path& file : indexed_shards(index, index_name)) shards.insert(folder / file);
   TensorTable tensors = read_shards(shards);
-  for (const auto& [name, home] : homes) {
+  for (const auto& [name, home] : index["weight_map"].get_ref<const Json::object_t&>()) {
     if (!tensors.contains(name)) {
       fail("{}: tensor {:.200} is missing, though {} places it here",
            (folder / home.get<std::string>()).string(), name, kIndexFile);
@@ -122,6 +108,22 @@ TensorTable read_safetensors(const std::shared_ptr<const ByteSource>& file) {
   // The format allows no gaps, so stray bytes mean damage, such as a download resumed at the wrong place.
   if (end != file->size()) fail("{}: {} of its bytes belong to no tensor", file->name(), file->size() - end);
   return tensors;
+}
+
+std::set<fs::path> indexed_shards(const Json& index, const std::string& index_name) {
+  const auto weight_map = index.find("weight_map");
+  if (weight_map == index.end() || !weight_map->is_object()) fail("{}: it has no weight_map", index_name);
+
+  std::set<fs::path> shards;
+  for (const auto& [name, home] : weight_map->get_ref<const Json::object_t&>()) {
+    const fs::path file = home.is_string() ? fs::path(home.get<std::string>()).lexically_normal() : "";
+    if (file.empty() || file.is_absolute() || *file.begin() == "..") {
+      fail("{}: tensor {:.200} must be mapped to a file inside the folder", index_name, name);
+    }
+    shards.insert(file);
+    if (shards.size() > kMaxShards) fail("{}: a model may have at most {} files", index_name, kMaxShards);
+  }
+  return shards;
 }
 
 bool holds_safetensors(const fs::path& folder) {

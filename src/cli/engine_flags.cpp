@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/strings.h"
 #include "cli/download_bar.h"
 
 namespace cleave {
@@ -21,8 +22,7 @@ std::string read_template(const std::string& value) {
   std::ifstream file(value, std::ios::binary);
   if (!file || std::filesystem::is_directory(value)) fail("cannot read the file '{}'", value);
   std::string source(std::istreambuf_iterator<char>(file), {});
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  if (source.starts_with(kByteOrderMark)) source.erase(0, kByteOrderMark.size());
+  drop_byte_order_mark(source);
   if (source.empty()) fail("the file '{}' is empty", value);
   return source;
 }

@@ -4,20 +4,15 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <utility>
 
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace cleave {
 namespace {
-
-std::string lowercase(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text;
-}
 
 template <class Number>
 Number parse_number(const std::string& text, Number min, Number max) {

@@ -11,6 +11,7 @@
 #include <system_error>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "cli/terminal_text.h"
 
 namespace cleave::chat {
@@ -19,7 +20,6 @@ namespace {
 constexpr size_t kMaxMessageBytes = 16 << 20;
 constexpr size_t kTerminalLineBytes = 4095;  // Linux drops what is typed or pasted beyond them
 constexpr std::string_view kFence = R"(""")";
-constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 std::atomic<bool> pressed_interrupt;
 
@@ -45,12 +45,9 @@ Console::Console() : interactive_(isatty(STDIN_FILENO) != 0) {
 
 std::optional<Input> Console::read() const {
   while (const std::optional<std::string> line = read_line("> ", kMaxMessageBytes)) {
-    std::string word = trimmed(*line);
+    const std::string word = trimmed(*line);
     if (word.empty()) continue;
-    if (is_command(word)) {
-      for (char& c : word) c = static_cast<char>(std::tolower(c));
-      return Input{.text = word, .is_command = true};
-    }
+    if (is_command(word)) return Input{.text = lowercase(word), .is_command = true};
     check_whole(line->size());
     if (word != kFence) return Input{.text = *line};
     if (std::string block = read_block(); !block.empty()) return Input{.text = std::move(block)};
@@ -85,7 +82,7 @@ std::optional<std::string> Console::read_line(const char* prompt, size_t room) c
   }
   if (cancelled) fail("To leave, type /exit or press Ctrl-D.");
   if (byte == EOF && line.empty()) return std::nullopt;
-  if (line.starts_with(kByteOrderMark)) line.erase(0, kByteOrderMark.size());
+  drop_byte_order_mark(line);
   if (line.ends_with('\r')) line.pop_back();
   return line;
 }
