@@ -8,6 +8,7 @@
 #include <cmath>
 #include <utility>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/strings.h"
 

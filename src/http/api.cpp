@@ -1,0 +1,48 @@
+#include "http/api.h"
+
+#include <algorithm>
+
+namespace cleave::http {
+namespace {
+
+HttpResponse metrics(const Api& api, const HttpRequest& /*request*/) {
+  return {.body = api.engine.metrics(), .content_type = "text/plain; version=0.0.4; charset=utf-8"};
+}
+
+}  // namespace
+
+size_t Api::max_text_bytes() const {
+  constexpr size_t kAtLeast = size_t{4} << 20;
+  constexpr size_t kPerToken = 16;
+  return std::max(kAtLeast, kPerToken * engine.info().max_model_len);
+}
+
+void Api::check_prompt_text(const std::string& field, size_t bytes) const {
+  if (bytes <= max_text_bytes()) return;
+  throw InvalidRequest(
+      field,
+      fmt::format("The prompt is too long: this model's maximum context length is {} tokens, "
+                  "and '{}' holds {} bytes of text, over the limit of {}",
+                  engine.info().max_model_len, field, bytes, max_text_bytes()),
+      "context_length_exceeded");
+}
+
+std::vector<Route> make_routes(const Api& api) {
+  const auto on = [&api](HttpResponse (*handler)(const Api&, const HttpRequest&)) -> Handler {
+    return [api = std::make_shared<const Api>(api), handler](const HttpRequest& request) {
+      return handler(*api, request);
+    };
+  };
+  return {
+      {"POST", "/v1/chat/completions", on(chat_completions)},
+      {"POST", "/v1/completions", on(completions)},
+      {"GET", "/v1/models", on(list_models)},
+      {"GET", "/v1/models/", on(retrieve_model)},
+      {"POST", "/tokenize", on(tokenize)},
+      {"POST", "/detokenize", on(detokenize)},
+      {"GET", "/tokenizer_info", on(tokenizer_info)},
+      {"GET", "/metrics", on(metrics)},
+  };
+}
+
+}  // namespace cleave::http

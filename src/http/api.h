@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "http/message.h"
+#include "http/router.h"
+
+namespace cleave::http {
+
+// What the routes serve.
+struct Api {
+  Engine& engine;
+  std::string model_name;
+  std::string model_source;           // as given on the command line
+  bool parse_control_tokens = false;  // in the text of chat messages
+
+  // The most text that one prompt, conversation or /tokenize request may hold: tokenizing takes many
+  // times its text's memory.
+  size_t max_text_bytes() const;
+
+  // Throws InvalidRequest, in the words by which agents recognise a full context.
+  void check_prompt_text(const std::string& field, size_t bytes) const;
+};
+
+std::vector<Route> make_routes(const Api& api);
+
+// To add a protocol: a file that defines its handlers, and a line for each in make_routes.
+HttpResponse chat_completions(const Api& api, const HttpRequest& request);
+HttpResponse completions(const Api& api, const HttpRequest& request);
+HttpResponse list_models(const Api& api, const HttpRequest& request);
+HttpResponse retrieve_model(const Api& api, const HttpRequest& request);
+HttpResponse tokenize(const Api& api, const HttpRequest& request);
+HttpResponse detokenize(const Api& api, const HttpRequest& request);
+HttpResponse tokenizer_info(const Api& api, const HttpRequest& request);
+
+}  // namespace cleave::http

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "http/message.h"
+
+namespace cleave::http {
+
+// Logprobs that one response may hold at once, counting each alternative.
+inline constexpr size_t kMaxHeldLogprobs = size_t{1} << 22;
+
+// Writes an answer in one protocol's shape.
+class Renderer {
+ public:
+  virtual ~Renderer() = default;
+
+  // Whether a sequence's first update takes work in proportion to its prompt.
+  virtual bool repeats_prompts() const = 0;
+
+  // One update for each sequence, in order, holding all of it.
+  virtual std::string whole(std::span<const Update> sequences) = 0;
+
+  // Server-sent events.
+  virtual std::string events(std::span<const Update> updates, bool last) = 0;
+  virtual std::string error_event(const HttpError& error) = 0;
+};
+
+// Submits the requests, and so throws what the engine does before any response begins.
+HttpResponse generate(Engine& engine, std::vector<Request> requests, std::unique_ptr<Renderer> renderer,
+                      bool streamed);
+
+}  // namespace cleave::http

@@ -1,0 +1,135 @@
+#include "http/guard.h"
+
+#include <arpa/inet.h>
+#include <openssl/crypto.h>
+#include <openssl/sha.h>
+
+#include <algorithm>
+
+#include "base/ascii.h"
+#include "http/field.h"
+
+namespace cleave::http {
+namespace {
+
+bool lists(const std::vector<std::string>& names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+// "[::1]:8000" gives "[::1]".
+std::string host_name(std::string_view authority) {
+  const size_t bracket = authority.find(']');
+  return lowercase(authority.substr(0, authority.find(':', bracket == std::string_view::npos ? 0 : bracket)));
+}
+
+bool is_address(const std::string& name) {
+  in6_addr address{};
+  if (name.starts_with('[') && name.ends_with(']')) {
+    return inet_pton(AF_INET6, name.substr(1, name.size() - 2).c_str(), &address) == 1;
+  }
+  return inet_pton(AF_INET, name.c_str(), &address) == 1;
+}
+
+bool is_authority(std::string_view text) {
+  return !text.empty() && text.find_first_of("/*\"', ") == std::string_view::npos;
+}
+
+// As a browser would write it.
+std::string read_origin(const std::string& typed) {
+  std::string origin = lowercase(typed);
+  if (origin == "*") return origin;
+  if (origin.ends_with('/')) origin.pop_back();
+  const size_t scheme_end = origin.find("://");
+  if (scheme_end == std::string::npos || !is_authority(origin.substr(0, scheme_end)) ||
+      !is_authority(origin.substr(scheme_end + 3))) {
+    fail("the allowed origin '{}' should be * or look like https://chat.example.com", typed);
+  }
+  if (origin.ends_with(origin.starts_with("https:") ? ":443" : ":80")) origin.erase(origin.rfind(':'));
+  return origin;
+}
+
+std::string_view presented_key(const HttpRequest& request) {
+  constexpr std::string_view kScheme = "bearer ";
+  std::string_view value = request.header("authorization").value_or("");
+  if (lowercase(value.substr(0, kScheme.size())) != kScheme) return request.header("x-api-key").value_or("");
+  value.remove_prefix(kScheme.size());
+  return value.substr(std::min(value.find_first_not_of(' '), value.size()));
+}
+
+}  // namespace
+
+Guard::Guard(const GuardOptions& options) : check_host_(options.check_host) {
+  for (const std::string& key : options.api_keys) {
+    if (key.empty() || !std::ranges::all_of(key, [](char c) { return c > ' ' && c <= '~'; })) {
+      fail("an API key must be printable ASCII without spaces");
+    }
+    keys_.push_back(digest(key));
+  }
+  for (const std::string& origin : options.allowed_origins) origins_.push_back(read_origin(origin));
+  for (const std::string& host : options.allowed_hosts) {
+    if (host != "*" && !is_authority(host)) {
+      fail("the allowed host '{}' should be * or look like llm.example.com", host);
+    }
+    hosts_.push_back(host_name(host));
+  }
+}
+
+Guard::Digest Guard::digest(std::string_view key) {
+  Digest digest{};
+  SHA256(reinterpret_cast<const unsigned char*>(key.data()), key.size(), digest.data());
+  return digest;
+}
+
+// Anyone can point a name of their own at this server (DNS rebinding), but not one of these.
+bool Guard::knows_host(const std::string& name) const {
+  return name == "localhost" || name.ends_with(".localhost") || is_address(name) || lists(hosts_, name);
+}
+
+Headers Guard::admit(const HttpRequest& request) const {
+  const std::string host = lowercase(request.header("host").value_or(""));
+  const bool known = knows_host(host_name(host));
+  if (check_host_ && !host.empty() && !known && !lists(hosts_, "*")) {
+    throw HttpError(403, fmt::format("the host '{}' is not allowed; see --allowed-hosts", excerpt(host)),
+                    "host_not_allowed");
+  }
+  const std::optional<std::string_view> origin = request.header("origin");
+  if (!origin) return {};
+  const std::string page = lowercase(*origin);
+  const bool own = known && (page == "http://" + host || page == "https://" + host);
+  if (!own && !lists(origins_, page) && !lists(origins_, "*")) {
+    throw HttpError(403, fmt::format("the origin '{}' is not allowed; see --allowed-origins", excerpt(page)),
+                    "origin_not_allowed");
+  }
+  Headers headers{{"Access-Control-Allow-Origin", std::string(*origin)}, {"Vary", "Origin"}};
+  if (is_preflight(request)) {
+    headers.emplace_back("Access-Control-Allow-Methods", "GET, POST");
+    headers.emplace_back("Access-Control-Allow-Headers",
+                         request.header("access-control-request-headers").value_or(""));
+    headers.emplace_back("Access-Control-Allow-Private-Network", "true");
+    headers.emplace_back("Access-Control-Max-Age", "600");
+  }
+  return headers;
+}
+
+int Guard::authenticate(const HttpRequest& request) const {
+  if (keys_.empty()) return 0;
+  // Comparing digests, and all of them, takes the same time whatever the keys' lengths and order.
+  const Digest presented = digest(presented_key(request));
+  int caller = 0;
+  for (size_t i = 0; i < keys_.size(); ++i) {
+    if (CRYPTO_memcmp(presented.data(), keys_[i].data(), presented.size()) == 0) {
+      caller = static_cast<int>(i) + 1;
+    }
+  }
+  if (caller == 0) {
+    throw HttpError(401, "a valid API key is required, as 'Authorization: Bearer KEY'", "invalid_api_key");
+  }
+  return caller;
+}
+
+bool is_preflight(const HttpRequest& request) {
+  return request.method == "OPTIONS" && request.header("origin") &&
+         request.header("access-control-request-method");
+}
+
+}  // namespace cleave::http

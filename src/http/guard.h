@@ -1,0 +1,45 @@
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "http/message.h"
+
+namespace cleave::http {
+
+struct GuardOptions {
+  std::vector<std::string> api_keys;
+  std::vector<std::string> allowed_origins;  // "https://chat.example.com", or "*"
+  std::vector<std::string> allowed_hosts;    // "llm.example.com", or "*"
+  bool check_host = true;                    // refuse any other name than those and localhost
+};
+
+// Decides who may use the server.
+class Guard {
+ public:
+  // Throws Error for an origin, host or key that no request could match.
+  explicit Guard(const GuardOptions& options);
+
+  // Keeps out web pages that were not allowed: throws HttpError, or returns the CORS headers.
+  Headers admit(const HttpRequest& request) const;
+
+  // For HttpRequest::caller. Throws HttpError.
+  int authenticate(const HttpRequest& request) const;
+
+ private:
+  using Digest = std::array<unsigned char, 32>;
+
+  static Digest digest(std::string_view key);
+  bool knows_host(const std::string& name) const;
+
+  std::vector<Digest> keys_;
+  std::vector<std::string> origins_;
+  std::vector<std::string> hosts_;
+  bool check_host_;
+};
+
+bool is_preflight(const HttpRequest& request);
+
+}  // namespace cleave::http

@@ -1,0 +1,56 @@
+#include "http/router.h"
+
+#include <algorithm>
+
+#include "http/field.h"
+
+namespace cleave::http {
+
+void Router::open(std::vector<Route> routes) {
+  routes_ = std::move(routes);
+  open_ = true;
+}
+
+Verdict Router::screen(HttpRequest& head) const {
+  Verdict verdict;
+  try {
+    verdict.headers = guard_.admit(head);
+    route(head, verdict);
+  } catch (const HttpError& error) {
+    verdict.response = error_response(error);
+  }
+  return verdict;
+}
+
+void Router::route(HttpRequest& head, Verdict& verdict) const {
+  if (is_preflight(head)) {
+    verdict.response = HttpResponse{.content_type = "text/plain"};
+    return;
+  }
+  if (!open_) throw HttpError(503, "the model is still loading", "loading");
+  if (head.path.size() > 1 && head.path.ends_with('/')) head.path.pop_back();
+  // Probes carry no key, and must not wait for a thread.
+  if (head.path == "/health" && head.method == "GET") {
+    verdict.response = HttpResponse{.body = R"({"status":"ok"})"};
+    return;
+  }
+  head.caller = guard_.authenticate(head);
+
+  std::string allowed;
+  for (const Route& route : routes_) {
+    if (route.path.ends_with('/') ? !head.path.starts_with(route.path) : head.path != route.path) continue;
+    if (route.method == head.method) {
+      verdict.handler = route.handler;
+      return;
+    }
+    allowed += (allowed.empty() ? "" : ", ") + route.method;
+  }
+  if (allowed.empty()) {
+    throw HttpError(404, fmt::format("there is no route '{}'; OpenAI's API is under /v1", excerpt(head.path)),
+                    "not_found");
+  }
+  verdict.headers.emplace_back("Allow", allowed);
+  throw HttpError(405, fmt::format("'{}' takes {}", excerpt(head.path), allowed), "method_not_allowed");
+}
+
+}  // namespace cleave::http

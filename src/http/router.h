@@ -1,0 +1,36 @@
+#pragma once
+
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "http/guard.h"
+#include "http/message.h"
+
+namespace cleave::http {
+
+struct Route {
+  std::string method;
+  std::string path;  // one that ends in '/' matches every path below it
+  Handler handler;
+};
+
+// The server's Service: guards each request, answers /health, and finds the route for the rest.
+class Router {
+ public:
+  explicit Router(const GuardOptions& guard) : guard_(guard) {}
+
+  // Once, from any thread. Until then every request is told that the model is loading.
+  void open(std::vector<Route> routes);
+
+  Verdict screen(HttpRequest& head) const;
+
+ private:
+  void route(HttpRequest& head, Verdict& verdict) const;
+
+  Guard guard_;
+  std::vector<Route> routes_;
+  std::atomic<bool> open_{false};
+};
+
+}  // namespace cleave::http
