@@ -8,7 +8,6 @@
 #include <cmath>
 #include <utility>
 
-#include "base/ascii.h"
 #include "base/error.h"
 #include "base/strings.h"
 

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "base/ascii.h"
+#include "base/strings.h"
 #include "http/field.h"
 
 namespace cleave::http {
@@ -17,9 +17,9 @@ bool lists(const std::vector<std::string>& names, std::string_view name) {
 }
 
 // "[::1]:8000" gives "[::1]".
-std::string host_name(std::string_view authority) {
+std::string host_name(const std::string& authority) {
   const size_t bracket = authority.find(']');
-  return lowercase(authority.substr(0, authority.find(':', bracket == std::string_view::npos ? 0 : bracket)));
+  return lowercase(authority.substr(0, authority.find(':', bracket == std::string::npos ? 0 : bracket)));
 }
 
 bool is_address(const std::string& name) {
@@ -51,7 +51,8 @@ std::string read_origin(const std::string& typed) {
 std::string_view presented_key(const HttpRequest& request) {
   constexpr std::string_view kScheme = "bearer ";
   std::string_view value = request.header("authorization").value_or("");
-  if (lowercase(value.substr(0, kScheme.size())) != kScheme) return request.header("x-api-key").value_or("");
+  if (lowercase(std::string(value.substr(0, kScheme.size()))) != kScheme)
+    return request.header("x-api-key").value_or("");
   value.remove_prefix(kScheme.size());
   return value.substr(std::min(value.find_first_not_of(' '), value.size()));
 }
@@ -86,7 +87,7 @@ bool Guard::knows_host(const std::string& name) const {
 }
 
 Headers Guard::admit(const HttpRequest& request) const {
-  const std::string host = lowercase(request.header("host").value_or(""));
+  const std::string host = lowercase(std::string(request.header("host").value_or("")));
   const bool known = knows_host(host_name(host));
   if (check_host_ && !host.empty() && !known && !lists(hosts_, "*")) {
     throw HttpError(403, fmt::format("the host '{}' is not allowed; see --allowed-hosts", excerpt(host)),
@@ -94,7 +95,7 @@ Headers Guard::admit(const HttpRequest& request) const {
   }
   const std::optional<std::string_view> origin = request.header("origin");
   if (!origin) return {};
-  const std::string page = lowercase(*origin);
+  const std::string page = lowercase(std::string(*origin));
   const bool own = known && (page == "http://" + host || page == "https://" + host);
   if (!own && !lists(origins_, page) && !lists(origins_, "*")) {
     throw HttpError(403, fmt::format("the origin '{}' is not allowed; see --allowed-origins", excerpt(page)),

@@ -4,7 +4,7 @@
 #include <boost/beast/http/status.hpp>
 #include <boost/beast/http/string_body.hpp>
 
-#include "base/ascii.h"
+#include "base/strings.h"
 
 namespace cleave::http {
 namespace {
