@@ -48,10 +48,14 @@ GenerationDefaults from_gguf(const Checkpoint& checkpoint) {
   sampling.rename("temp", "temperature");
   sampling.rename("penalty_repeat", "repetition_penalty");
   const Settings tokenizer = metadata.with_prefix("tokenizer.ggml.");
+  std::vector<int> ids;
+  for (const char* key : {"eos_token_id", "eot_token_id", "eom_token_id"}) {
+    // Some converters write "none" as an unsigned -1.
+    const double id = tokenizer.real(key, -1, std::numeric_limits<uint32_t>::max(), -1);
+    if (id < kMaxVocabSize) ids.push_back(static_cast<int>(id));
+  }
   return {read_sampling(sampling),
-          distinct_tokens({tokenizer.integers("eos_token_id"), tokenizer.integers("eot_token_id"),
-                           tokenizer.integers("eom_token_id")},
-                          static_cast<int>(tokenizer.texts("tokens").size()))};
+          distinct_tokens({ids}, static_cast<int>(tokenizer.texts("tokens").size()))};
 }
 
 }  // namespace

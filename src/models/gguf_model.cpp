@@ -74,7 +74,7 @@ void apply_rope_divisors(RopeSpec& rope, Inventory& inventory) {
   const StoredTensor tensor = inventory.claim(weight);
   const std::vector<float> divisors = tensor.read_floats();
   for (int64_t pair = 0; pair < pairs; ++pair) {
-    if (!std::isnormal(divisors[pair]) || divisors[pair] < 0) {
+    if (std::isnan(divisors[pair]) || divisors[pair] < 1e-6F) {
       fail("{}: tensor rope_freqs.weight must hold positive numbers", tensor.source->name());
     }
     rope.frequencies[pair] /= divisors[pair];
