@@ -27,6 +27,9 @@ using Placement = std::vector<std::vector<int>>;
 // Load follows speed, in each layer and in all; a replicated expert's calls go to whichever of its hosts has
 // the least to do. It changes as little as it can, and nothing for a small gain, so it settles. Empty if the
 // experts do not fit even once.
+//
+// A call costs in proportion to its expert's bytes. An answer that replaces lost copies moves no others,
+// unless only packing afresh makes them fit. Short of that, no hosts wait for each other's room in a circle.
 std::optional<Placement> place_experts(const std::vector<ExpertDemand>& experts,
                                        const std::vector<ExpertHost>& hosts, int replicas);
 

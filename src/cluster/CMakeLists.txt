@@ -1,0 +1,1 @@
+cleave_layer(cluster cleave_models cleave_worker cleave_scheduler)

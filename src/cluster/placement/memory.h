@@ -1,0 +1,42 @@
+#pragma once
+
+#include <vector>
+
+#include "cluster/placement/holdings.h"
+#include "cluster/placement/transit.h"
+
+// The part of placement that goes by bytes.
+namespace cleave::placement {
+
+// Each host's part of the bytes: in proportion to its speed, as far as its capacity allows.
+class Quotas {
+ public:
+  // Of the copies that there are, and of those that the floor still calls for.
+  explicit Quotas(const Holdings& holdings);
+
+  double fill(int host, double bytes) const { return bytes / quotas_[host]; }
+
+  // How far that is from the host's quota; more than 1 is worth correcting.
+  double deviation(int host, double bytes) const;
+
+ private:
+  std::vector<double> quotas_;
+  double mean_expert_bytes_ = 0;
+};
+
+// Takes off each host what it has no room for.
+void shed_excess(Holdings& holdings);
+
+struct Repair {
+  bool fits = true;  // every expert has a host
+  bool added = false;
+};
+
+// Adds the copies that are missing, up to the floor, and drops less needed ones to make room for them.
+// `tightly` fills host after host, which wastes the least.
+Repair add_missing(Holdings& holdings, bool tightly);
+
+// Moves experts to or from the hosts that are far from their quota.
+void even_out_bytes(Holdings& holdings, Transit& transit);
+
+}  // namespace cleave::placement
