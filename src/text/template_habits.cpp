@@ -34,6 +34,8 @@ class Trials {
     if (!render_(Json::array({question()}), tools_)) tools_ = parse_json(kTools);
   }
 
+  bool any_can_pass() const { return render_(Json::array({question()}), tools_).has_value(); }
+
   // A conversation in which a message of this role, with this content, has its usual place.
   std::optional<std::string> in_usual_place(const std::string& role, const Json& content) const {
     Json tried = message(role, content);
@@ -73,6 +75,8 @@ class Trials {
 
 TemplateHabits learn_habits(const TrialRenderer& render) {
   const Trials trials(render);
+  // A template that needs variables from the caller can only be taken to be an ordinary one.
+  if (!trials.any_can_pass()) return {.first_system = true, .late_system = true};
   TemplateHabits habits;
   for (const char* role : {"system", "developer", "user", "assistant", "tool"}) {
     const bool takes_string = holds(trials.in_usual_place(role, "trial-text"), {"trial-text"});

@@ -4,8 +4,8 @@ use std::ffi::CString;
 use std::fmt;
 use std::sync::Arc;
 
-use minijinja::value::{Kwargs, Rest, ValueKind};
-use minijinja::{Environment, Error, State, Value};
+use minijinja::value::{Kwargs, Object, ObjectRepr, Rest, ValueKind};
+use minijinja::{Environment, Error, State, Value, filters};
 
 use super::data::{self, invalid};
 use super::marks::Marks;
@@ -15,13 +15,20 @@ use super::strings;
 // Filters that stand in for operators. A template cannot spell these names.
 pub const CONCATENATE: &str = "~";
 pub const ESCAPE_BESIDE_MARKUP: &str = "+";
+pub const ITEMS_ATTRIBUTE: &str = ".items";
 pub const SNAPSHOT: &str = "=";
 
 type Filter = fn(&mut State, &Marks, &Value, &[Value]) -> Result<Value, Error>;
 
-const FILTERS: [(&str, Filter); 7] = [
+const FILTERS: [(&str, Filter); 10] = [
     ("tojson", |state, marks, value, options| Ok(to_json(state, marks, value, options)?.into())),
     ("string", as_string),
+    ("indent", indent),
+    ("join", join),
+    (ITEMS_ATTRIBUTE, |_, _, value, _| match value.kind() {
+        ValueKind::Map => Ok(Value::from_object(ItemsMethod)),
+        _ => value.get_attr("items"),
+    }),
     ("trim", |state, marks, value, arguments| as_method(state, marks, value, "strip", arguments)),
     ("replace", |state, marks, value, arguments| as_method(state, marks, value, "replace", arguments)),
     (CONCATENATE, |state, marks, left, right| {
@@ -106,6 +113,33 @@ pub fn raised_message(error: &Error) -> Option<String> {
     Some(std::error::Error::source(error)?.downcast_ref::<Raised>()?.to_string())
 }
 
+/// In Jinja, `schema.items` is the dictionary's method even if it has a key of that name.
+#[derive(Debug)]
+struct ItemsMethod;
+
+impl Object for ItemsMethod {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Plain
+    }
+}
+
+/// The built-in filter drops a final line break, which Jinja's keeps.
+fn indent(state: &mut State, marks: &Marks, value: &Value, options: &[Value]) -> Result<Value, Error> {
+    let text = Value::from(to_str(state, marks, value)? + "\n");
+    Value::from_function(filters::indent).call(state, &[&[text], options].concat())
+}
+
+/// The built-in filter prints numbers and containers in its own way.
+fn join(state: &mut State, marks: &Marks, value: &Value, options: &[Value]) -> Result<Value, Error> {
+    let picks_attribute = options.len() > 1 || options.iter().any(Value::is_kwargs);
+    let mut items = Vec::new();
+    for item in value.try_iter()?.checked() {
+        state.consume_fuel(1)?;
+        items.push(if picks_attribute { item? } else { as_string(state, marks, &item?, &[])? });
+    }
+    Value::from_function(filters::join).call(state, &[&[items.into()], options].concat())
+}
+
 fn as_string(state: &mut State, marks: &Marks, value: &Value, _: &[Value]) -> Result<Value, Error> {
     Ok(if value.kind() == ValueKind::String { value.clone() } else { to_str(state, marks, value)?.into() })
 }
@@ -123,14 +157,21 @@ fn as_method(
 
 /// In Jinja, text that is added to the result of `| safe` is escaped for HTML, even with auto-escaping off.
 fn escape_beside(marks: &Marks, value: &Value, neighbour: &Value) -> Value {
-    const ENTITIES: [(char, &str); 5] =
-        [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&#34;"), ('\'', "&#39;")];
-    match value.as_str() {
-        Some(text) if neighbour.is_safe() && !value.is_safe() => Value::from_safe_string(
-            ENTITIES.iter().fold(marks.plain(text).into_owned(), |text, &(from, to)| text.replace(from, to)),
-        ),
-        _ => value.clone(),
+    let Some(text) = value.as_str().filter(|_| neighbour.is_safe() && !value.is_safe()) else {
+        return value.clone();
+    };
+    let mut escaped = String::new();
+    for character in text.chars() {
+        match marks.plain_character(character) {
+            '&' => escaped += "&amp;",
+            '<' => escaped += "&lt;",
+            '>' => escaped += "&gt;",
+            '"' => escaped += "&#34;",
+            '\'' => escaped += "&#39;",
+            _ => escaped.push(character),
+        }
     }
+    Value::from_safe_string(escaped)
 }
 
 /// Local time, through the same C function that Python calls.

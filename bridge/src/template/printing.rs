@@ -74,6 +74,11 @@ fn float_repr(number: f64) -> String {
     }
 }
 
+/// Rust escapes the same characters as Python, and also combining marks that open a string.
+fn is_printable(character: char) -> bool {
+    String::from_iter(['a', character]).escape_debug().count() == 2
+}
+
 impl Printer<'_, '_, '_> {
     fn print(mut self, value: &Value) -> Result<String, Error> {
         self.value(value, 0)?;
@@ -106,10 +111,7 @@ impl Printer<'_, '_, '_> {
             }
             (ValueKind::Number, _) if !value.is_integer() => self.put(&float_repr(value.clone().try_into()?)),
             (ValueKind::String, Some(style)) => self.json_string(value.as_str().unwrap_or_default(), style),
-            (ValueKind::String, None) => {
-                let plain = Value::from(self.marks.plain(value.as_str().unwrap_or_default()));
-                self.put(&format!("{plain:?}"))
-            }
+            (ValueKind::String, None) => self.string_repr(value),
             (ValueKind::None, Some(_)) => self.put("null"),
             (ValueKind::Bool, Some(_)) => self.put(if value.is_true() { "true" } else { "false" }),
             (ValueKind::Undefined, None) => self.put("Undefined"),
@@ -157,6 +159,20 @@ impl Printer<'_, '_, '_> {
         let Some(indent) = self.json.and_then(|style| style.indent.as_ref()) else { return Ok(()) };
         self.put("\n")?;
         (0..depth).try_for_each(|_| self.put(indent))
+    }
+
+    /// MiniJinja quotes as Python does, but escapes only control characters.
+    fn string_repr(&mut self, value: &Value) -> Result<(), Error> {
+        let mut escaped = String::new();
+        for character in format!("{value:?}").chars() {
+            match self.marks.plain_character(character) {
+                plain if plain.is_ascii() || is_printable(plain) => escaped.push(character),
+                plain @ ..='\u{ff}' => write!(escaped, "\\x{:02x}", plain as u32)?,
+                plain @ ..='\u{ffff}' => write!(escaped, "\\u{:04x}", plain as u32)?,
+                plain => write!(escaped, "\\U{:08x}", plain as u32)?,
+            }
+        }
+        self.put(&escaped)
     }
 
     fn json_string(&mut self, text: &str, style: &JsonStyle) -> Result<(), Error> {

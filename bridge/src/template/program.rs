@@ -6,7 +6,7 @@ use minijinja::value::{Kwargs, Tuple, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, Value};
 
 use super::data::{items, pairs};
-use super::environment::{CONCATENATE, ESCAPE_BESIDE_MARKUP, SNAPSHOT};
+use super::environment::{CONCATENATE, ESCAPE_BESIDE_MARKUP, ITEMS_ATTRIBUTE, SNAPSHOT};
 use super::marks::Marker;
 use crate::boundary::Result;
 
@@ -79,6 +79,7 @@ impl<'source> Program<'source> {
                 (Some(Instruction::Eq), _) => vec![test("eq")],
                 (Some(Instruction::Ne), _) => vec![test("ne")],
                 (Some(Instruction::In), _) => vec![test("in")],
+                (Some(Instruction::GetAttr("items")), _) => vec![filter(ITEMS_ATTRIBUTE, 1)],
                 (Some(Instruction::StringConcat), _) => vec![filter(CONCATENATE, 2)],
                 (Some(Instruction::Add), _) if makes_markup => {
                     vec![

@@ -1,0 +1,62 @@
+"""Drives the text layer alone, through the program built from tests/text/probe."""
+
+import contextlib
+import json
+import subprocess
+
+from server import BINARY
+
+
+class Refused(Exception):
+    pass
+
+
+class Probe:
+    def __init__(self, process):
+        self._process = process
+
+    def _ask(self, command, **fields):
+        print(json.dumps({"command": command, **fields}), file=self._process.stdin, flush=True)
+        reply = json.loads(self._process.stdout.readline())
+        if "error" in reply:
+            raise Refused(reply["error"])
+        return reply["value"]
+
+    def load(self, path):
+        """A folder of tokenizer files, or a GGUF file."""
+        return self._ask("load", path=str(path))
+
+    def use_template(self, source):
+        self._ask("template", source=source)
+
+    def encode(self, text, special=False):
+        return self._ask("encode", text=text, special=special)
+
+    def decode(self, ids, skip=False):
+        return self._ask("decode", ids=ids, skip=skip)
+
+    def chat(
+        self,
+        messages,
+        tools=None,
+        add_generation_prompt=True,
+        continue_final_message=False,
+        parse_control_tokens=False,
+        **variables,
+    ):
+        return self._ask(
+            "chat",
+            messages=messages,
+            tools=tools,
+            variables=variables,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            parse_control_tokens=parse_control_tokens,
+        )
+
+
+@contextlib.contextmanager
+def start_probe():
+    program = BINARY.with_name("text_probe")
+    with subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8") as process:
+        yield Probe(process)
