@@ -1,0 +1,130 @@
+"""A request's tokens and logprobs are the same, bit for bit, however the server comes to compute them.
+
+A float32 survives JSON unchanged, so equal numbers here are equal bits.
+"""
+
+import contextlib
+import uuid
+
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from server import SMALL_MODEL, launch
+from tiny_gguf import write_gguf
+from tiny_models import random_prompt, tiny_model, write_checkpoint
+
+GREEDY = {"temperature": 0}
+SEEDED = {"temperature": 1.3, "top_p": 0.95, "repetition_penalty": 1.1, "presence_penalty": 0.3, "seed": 0}
+
+# A window that is no whole number of pages, in one layer of two.
+HALF_WINDOWED = {"use_sliding_window": True, "sliding_window": 150, "max_window_layers": 1}
+MODELS = {
+    "dense": lambda folder: write_checkpoint(folder, "llama"),
+    "windowed": lambda folder: write_checkpoint(folder, "mistral", sliding_window=70, dtype=torch.bfloat16),
+    "half windowed": lambda folder: write_checkpoint(folder, "qwen2", **HALF_WINDOWED),
+    "experts": lambda folder: write_checkpoint(folder, "granitemoe", dtype=torch.bfloat16),
+    "quantized experts": lambda folder: write_gguf(
+        folder / "model.gguf", tiny_model("mixtral"), (Type.Q4_0,)
+    ),
+}
+
+
+class Work:
+    """Some prompts, and what each gives on a server that has nothing else to do and nothing cached."""
+
+    def __init__(self, server, prompts, max_tokens):
+        self.prompts = prompts
+        self.max_tokens = max_tokens
+        self.alone = [
+            (sampling, [self.generate(server, [prompt], sampling)[0] for prompt in prompts])
+            for sampling in (GREEDY, SEEDED)
+        ]
+        assert server.metric("prefix_cache_hits_total") == 0
+        assert self.alone[0][1] != self.alone[1][1]
+
+    def generate(self, server, prompts, sampling, salt=None):
+        """Prompts that are sent together reach the scheduler together, so they are sure to share steps."""
+        choices = complete(server, prompts, salt, max_tokens=self.max_tokens, **sampling)
+        return [(choice["token_ids"], choice["logprobs"]["top_logprobs"]) for choice in choices]
+
+    def check_crowd(self, server, salt=None):
+        for sampling, expected in self.alone:
+            assert self.generate(server, self.prompts, sampling, salt) == expected
+
+    def check_prefill_against_decode(self, server):
+        """Scores the answers as prompts. Returns the logprobs of the prompts themselves."""
+        _, answers = self.alone[-1]
+        histories = [prompt + tokens for prompt, (tokens, _) in zip(self.prompts, answers, strict=True)]
+        choices = complete(server, histories, max_tokens=0, echo=True)
+        scores = [choice["logprobs"]["top_logprobs"] for choice in choices]
+        assert [score[-self.max_tokens :] for score in scores] == [logprobs for _, logprobs in answers]
+        return scores
+
+
+def complete(server, prompts, salt=None, **fields):
+    return server.post(
+        "/v1/completions",
+        prompt=prompts,
+        cache_salt=salt or str(uuid.uuid4()),
+        ignore_eos=True,
+        logprobs=3,
+        return_token_ids=True,
+        return_tokens_as_token_ids=True,
+        **fields,
+    )["choices"]
+
+
+@contextlib.contextmanager
+def serve_on(kernels, model, *flags):
+    with launch(model, "--kernels", kernels, *flags) as server:
+        started = server.wait_for_start()
+        if "cannot run on this CPU" in server.log():
+            pytest.skip(f"this CPU lacks {kernels}")
+        assert started, server.log()
+        yield server
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request, tmp_path_factory):
+    return MODELS[request.param](tmp_path_factory.mktemp("model"))
+
+
+@pytest.mark.parametrize("kernels", ["avx512-bf16", "avx512", "avx2", "ref"])
+def test_tiny_models(model, kernels):
+    longest = random_prompt(640)
+    prompts = [longest, longest[:333] + random_prompt(170, 1), longest[:64], [7], random_prompt(250, 2)]
+    with serve_on(kernels, model) as server:
+        work = Work(server, prompts, 140)
+        scores = work.check_prefill_against_decode(server)
+        work.check_crowd(server, "kept")
+        hits = server.metric("prefix_cache_hits_total")
+        work.check_crowd(server, "kept")
+        assert server.metric("prefix_cache_hits_total") - hits == 2 * sum(len(p) - 1 for p in prompts)
+
+    for tokens, threads in [(3, 1), (37, 3), (2000, 2)]:
+        with serve_on(kernels, model, "--max-num-batched-tokens", tokens, "--threads", threads) as server:
+            work.check_crowd(server)
+            assert work.check_prefill_against_decode(server) == scores
+
+    # Room for the longest sequence, at 256 bytes a token, and for little more.
+    with serve_on(
+        kernels, model, "--kv-cache-memory", 13 * 64 * 256, "--max-num-batched-tokens", 200
+    ) as server:
+        work.check_crowd(server, "kept")
+        assert server.metric("num_preemptions_total") > 0
+        assert work.check_prefill_against_decode(server) == scores
+
+
+def test_a_real_model():
+    with serve_on("auto", SMALL_MODEL) as server:
+        text = " ".join(f"Otter number {n} dives for {n * n} pebbles." for n in range(60))
+        tokens = server.post("/tokenize", prompt=text)["tokens"]
+        work = Work(server, [tokens[:636], tokens[:124], tokens[5:65]], 12)
+        work.check_prefill_against_decode(server)
+
+    # Twelve pages, at 23,040 bytes a token, hold the prompts but not their answers too.
+    flags = ["--kv-cache-memory", 12 * 64 * 23040, "--max-num-batched-tokens", 700, "--threads", 2]
+    with serve_on("auto", SMALL_MODEL, *flags) as server:
+        work.check_crowd(server, "kept")
+        assert server.metric("num_preemptions_total") > 0
+        assert server.metric("prefix_cache_hits_total") > 0
