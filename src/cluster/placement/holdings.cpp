@@ -14,7 +14,12 @@ constexpr double kSettled = 0.002;  // of a host's part of a layer
 }  // namespace
 
 Holdings::Holdings(std::span<const ExpertDemand> experts, std::span<const ExpertHost> hosts, int floor)
-    : experts_(experts), hosts_(hosts), floor_(floor), copies_(experts.size()), totals_(hosts.size()) {
+    : experts_(experts),
+      hosts_(hosts),
+      floor_(floor),
+      copies_(experts.size()),
+      totals_(hosts.size()),
+      spare_bytes_(hosts.size()) {
   std::map<int, int> indices;
   for (int expert = 0; expert < std::ssize(experts); ++expert) {
     const auto [entry, is_new] = indices.try_emplace(experts[expert].layer, layers_.size());
@@ -35,7 +40,9 @@ const Holdings::Copy* Holdings::find(int expert, int host) const {
 
 void Holdings::add(int expert, int host) {
   Layer& layer = layers_[layer_of(expert)];
+  count_spares(expert, -1);
   Copy& copy = copies_[expert].emplace_back(Copy{host});
+  count_spares(expert, 1);
   if (copies(expert) == 1) assign(expert, copy, work(expert));
   if (copies(expert) == 2) layer.replicated.push_back(expert);
   if (copies(expert) > floor_) layer.surplus_bytes += bytes(expert);
@@ -52,7 +59,9 @@ void Holdings::remove(int expert, int host) {
   const auto copy = std::ranges::find(copies, host, &Copy::host);
   const double work = copy->work;
   assign(expert, *copy, 0);
+  count_spares(expert, -1);
   copies.erase(copy);
+  count_spares(expert, 1);
   if (!copies.empty()) assign(expert, copies.back(), copies.back().work + work);
   std::erase(layer.held[host], expert);
   layer.tallies[host].bytes -= bytes(expert);
@@ -68,6 +77,11 @@ void Holdings::assign(int expert, Copy& copy, double work) {
   layers_[layer_of(expert)].tallies[copy.host].work += work - copy.work;
   totals_[copy.host].work += work - copy.work;
   copy.work = work;
+}
+
+void Holdings::count_spares(int expert, int sign) {
+  if (copies(expert) <= floor_) return;
+  for (const Copy& copy : copies_[expert]) spare_bytes_[copy.host] += sign * bytes(expert);
 }
 
 // Pours the expert's work over its hosts like water. Returns the largest change.

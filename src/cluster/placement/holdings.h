@@ -50,6 +50,9 @@ class Holdings {
   const std::vector<Layer>& layers() const { return layers_; }
   const std::vector<Tally>& totals() const { return totals_; }
 
+  // Of the host's experts that have copies above the floor, any of which could go.
+  uint64_t spare_bytes(int host) const { return spare_bytes_[host]; }
+
   void add(int expert, int host);
   void remove(int expert, int host);
   void move(int expert, int from, int to);
@@ -62,6 +65,7 @@ class Holdings {
 
  private:
   void assign(int expert, Copy& copy, double work);
+  void count_spares(int expert, int sign);
   double level_out(int expert);
 
   std::span<const ExpertDemand> experts_;
@@ -71,6 +75,7 @@ class Holdings {
   std::vector<std::vector<Copy>> copies_;
   std::vector<Layer> layers_;
   std::vector<Tally> totals_;
+  std::vector<uint64_t> spare_bytes_;
 };
 
 }  // namespace cleave::placement

@@ -238,17 +238,12 @@ class Balancer {
     const bool has_room = change.taken
                               ? transit_.may_swap(change.given, change.rich, *change.taken, change.poor)
                               : transit_.has_room(change.given, change.poor);
-    if (!has_room) return false;
-    if (change.replicates) return may_replicate(scope, change.given);
-    const double shift = bytes(change.given) - (change.taken ? bytes(*change.taken) : 0);
-    return keeps_quota(change.rich, -shift) && keeps_quota(change.poor, shift);
+    return has_room && (change.replicates ? may_replicate(scope, change.given) : keeps_quotas(change));
   }
 
-  // Well inside what even_out_bytes would correct, or the two would undo each other.
-  bool keeps_quota(int host, double more_bytes) const {
-    const auto held = static_cast<double>(holdings_.totals()[host].bytes);
-    return held + more_bytes > 0 &&
-           quotas_.deviation(host, held + more_bytes) <= std::max(0.6, quotas_.deviation(host, held));
+  bool keeps_quotas(const Change& change) const {
+    const double shift = bytes(change.given) - (change.taken ? bytes(*change.taken) : 0);
+    return quotas_.allow(holdings_, change.rich, -shift) && quotas_.allow(holdings_, change.poor, shift);
   }
 
   bool may_replicate(const Scope& scope, int expert) const {
@@ -287,8 +282,13 @@ class Balancer {
 
   bool keep_if_better(const Scope& scope, const Change& change) {
     const double before = scope.unevenness();
+    const auto strays = [&] {
+      return std::max(
+          {1.0, quotas_.deviation(holdings_, change.rich), quotas_.deviation(holdings_, change.poor)});
+    };
+    const double strayed = strays();
     carry_out(change, false);
-    if (before - scope.unevenness() < change.price()) {
+    if (before - scope.unevenness() < change.price() || strays() > strayed) {
       carry_out(change, true);
       return false;
     }
@@ -324,8 +324,8 @@ bool remove_if_useless(Holdings& holdings, const Scope& all, const Scope& layer,
   const double all_before = all.unevenness();
   holdings.remove(expert, host);
   holdings.spread(*layer.layer);
-  if (std::max(layer.unevenness() - layer_before, all.unevenness() - all_before) < kMovePrice / 4)
-    return true;
+  const double loss = std::max(layer.unevenness() - layer_before, all.unevenness() - all_before);
+  if (loss < kMovePrice / 4 && !layer.is_uneven() && !all.is_uneven()) return true;
   holdings.add(expert, host);
   holdings.spread(*layer.layer);
   return false;
@@ -361,7 +361,8 @@ void drop_idle_replicas(Holdings& holdings, Transit& transit) {
         if (holdings.copies(expert) <= holdings.floor()) continue;
         if (has_cooled(holdings, all, expert)) {
           holdings.remove(expert, host);
-        } else if (!remove_if_useless(holdings, all, layer, expert, host)) {
+        } else if (!quotas.allow(holdings, host, -static_cast<double>(holdings.bytes(expert))) ||
+                   !remove_if_useless(holdings, all, layer, expert, host)) {
           continue;
         }
         transit.dropped(expert, host);
@@ -384,7 +385,7 @@ void balance_load(Holdings& holdings, Transit transit) {
     balancer.even_out_total();
     const Scope after(trial, std::nullopt);
     if (time_of_layers(trial) < time_of_layers(holdings) - kInLayer.stop &&
-        (!after.is_uneven() || after.peak() <= before.peak())) {
+        (!after.is_uneven() || after.unevenness() <= before.unevenness())) {
       holdings = std::move(trial);
       return;
     }

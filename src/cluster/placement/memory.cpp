@@ -10,6 +10,7 @@ namespace cleave::placement {
 namespace {
 
 constexpr double kQuotaTolerance = 0.05;
+constexpr double kWellInside = 0.6;  // of that tolerance
 
 std::vector<int> indices(int count) {
   std::vector<int> all(count);
@@ -112,7 +113,7 @@ Quotas::Quotas(const Holdings& holdings) : quotas_(holdings.hosts()) {
   double left = 0;
   for (const Holdings::Layer& layer : holdings.layers()) {
     once += static_cast<double>(layer.bytes);
-    left += static_cast<double>(layer.bytes * holdings.floor() + layer.surplus_bytes);
+    left += static_cast<double>(layer.bytes * holdings.floor());
   }
   mean_expert_bytes_ = once / holdings.experts();
   const auto most = [&](int host) {
@@ -128,8 +129,15 @@ Quotas::Quotas(const Holdings& holdings) : quotas_(holdings.hosts()) {
   }
 }
 
-double Quotas::deviation(int host, double bytes) const {
-  return std::abs(bytes - quotas_[host]) / (kQuotaTolerance * quotas_[host] + mean_expert_bytes_);
+double Quotas::deviation(const Holdings& holdings, int host, double more_bytes) const {
+  const double excess = held_bytes(holdings, host) + more_bytes - quotas_[host];
+  return std::max({0.0, -excess, excess - static_cast<double>(holdings.spare_bytes(host))}) /
+         (kQuotaTolerance * quotas_[host] + mean_expert_bytes_);
+}
+
+bool Quotas::allow(const Holdings& holdings, int host, double more_bytes) const {
+  return held_bytes(holdings, host) + more_bytes > 0 &&
+         deviation(holdings, host, more_bytes) <= std::max(kWellInside, deviation(holdings, host));
 }
 
 void shed_excess(Holdings& holdings) {
@@ -165,7 +173,7 @@ void even_out_bytes(Holdings& holdings, Transit& transit) {
   const Quotas quotas(holdings);
   std::vector<bool> far(holdings.hosts());
   for (int host = 0; host < holdings.hosts(); ++host) {
-    far[host] = held_bytes(holdings, host) == 0 || quotas.deviation(host, held_bytes(holdings, host)) > 1;
+    far[host] = held_bytes(holdings, host) == 0 || quotas.deviation(holdings, host) > 1;
   }
   // Pairs that had nothing to pass are not searched again.
   std::vector<std::vector<bool>> spent(holdings.hosts(), std::vector<bool>(holdings.hosts()));

@@ -11,13 +11,17 @@ namespace cleave::placement {
 // Each host's part of the bytes: in proportion to its speed, as far as its capacity allows.
 class Quotas {
  public:
-  // Of the copies that there are, and of those that the floor still calls for.
+  // Of the copies that the floor calls for. Those above it come and go with the load.
   explicit Quotas(const Holdings& holdings);
 
   double fill(int host, double bytes) const { return bytes / quotas_[host]; }
 
-  // How far that is from the host's quota; more than 1 is worth correcting.
-  double deviation(int host, double bytes) const;
+  // How far the host is from its quota, its spare copies counted or not as suits it. More than 1 is worth
+  // correcting.
+  double deviation(const Holdings& holdings, int host, double more_bytes = 0) const;
+
+  // Whether a change stays well inside what even_out_bytes would correct, so that it is not undone.
+  bool allow(const Holdings& holdings, int host, double more_bytes) const;
 
  private:
   std::vector<double> quotas_;
