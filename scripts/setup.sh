@@ -37,6 +37,8 @@ find_missing() {
   need libhwloc-dev has_header hwloc.h
   need libspdlog-dev has_header spdlog/spdlog.h
   need libssl-dev has_header openssl/evp.h
+  need libucx-dev has_header ucp/api/ucp.h
+  need libxxhash-dev has_header xxhash.h
   need nlohmann-json3-dev has_header nlohmann/json.hpp
   need prometheus-cpp-dev has_header prometheus/registry.h
   if [[ $job == test || $job == lint ]]; then

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "comm/socket.h"
+#include "comm/ucx/libc_hooks.h"
+
+namespace cleave::comm {
+
+// Watches over the sockets of one UCX worker. UCX's TCP transport obeys whoever connects, even in writing to
+// memory, so the kernel lets only the peer's host in, and only until the link is up.
+class TcpGuard {
+ public:
+  TcpGuard(const SocketAddress& host, const SocketAddress& peer) : host_(host), peer_(peer) {}
+
+  // Hold it while UCX makes the worker or an endpoint.
+  SocketHook hook();
+  bool has_listener() const { return static_cast<bool>(listener_); }
+
+  void refuse_everyone() const;
+
+  // UCX says goodbye with a blocking send, which a frozen peer's full socket would hold up for ever.
+  void cut_connections() const;
+
+ private:
+  SocketAddress host_;
+  SocketAddress peer_;
+  Descriptor listener_;
+  SocketAddress dialled_;
+};
+
+}  // namespace cleave::comm
