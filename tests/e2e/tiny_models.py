@@ -37,10 +37,10 @@ COMMON = {
     "pad_token_id": None,
 }
 GRANITE_MULTIPLIERS = {
-    "embedding_multiplier": 3.0,
-    "attention_multiplier": 0.125,
-    "residual_multiplier": 0.6,
-    "logits_scaling": 1.5,
+    "embedding_multiplier": 1.5,
+    "attention_multiplier": 0.18,
+    "residual_multiplier": 0.8,
+    "logits_scaling": 1.25,
 }
 # Windows and top-k are far below the prompt and the number of experts, or mistakes in them would not show.
 FAMILIES = {
@@ -126,7 +126,10 @@ def random_prompt(length, seed=0):
 
 def load_reference(model):
     """A folder or a hub name, as transformers reads it, in float32."""
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    # Its faster expert code cannot run odd sizes.
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, experts_implementation="eager"
+    )
 
 
 def reference_logprobs(model, prompt):
@@ -144,7 +147,3 @@ def served_logprobs(server, prompt):
     return np.array(
         [entry[str(token)]["logprob"] for token, entry in zip(prompt[1:], entries[1:], strict=True)]
     )
-
-
-def mean_difference(logprobs, others):
-    return float(np.abs(logprobs - others).mean())
