@@ -1,6 +1,7 @@
 #include "comm/descriptor.h"
 
 #include <sys/eventfd.h>
+#include <sys/stat.h>
 
 #include <cerrno>
 #include <system_error>
@@ -28,6 +29,12 @@ bool poll_until(std::span<pollfd> watched, Clock::time_point deadline) {
     const int ready = ppoll(watched.data(), watched.size(), &timeout, nullptr);
     if (ready >= 0 || errno != EINTR) return ready > 0;
   }
+}
+
+ino_t inode_of(int descriptor) {
+  struct stat status {};
+  fstat(descriptor, &status);
+  return status.st_ino;
 }
 
 std::string system_reason() { return std::generic_category().message(errno); }

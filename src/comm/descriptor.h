@@ -48,6 +48,9 @@ class Bell {
 // Whether anything became ready. A deadline in the past only looks.
 bool poll_until(std::span<pollfd> watched, Clock::time_point deadline = Clock::time_point::max());
 
+// Unlike its number, this tells a socket or pipe from a later one. It is 0 for a closed descriptor.
+ino_t inode_of(int descriptor);
+
 // What errno says.
 std::string system_reason();
 

@@ -1,7 +1,9 @@
 #include "comm/fabric.h"
 
 #include <gtest/gtest.h>
+#include <linux/capability.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <cstring>
@@ -361,29 +363,42 @@ TEST(Fabric, ConnectsFromTheHostThatItWasGiven) {
   }
 }
 
-bool lets_in(const SocketAddress& listener, const std::string& from, Clock::duration patience) {
+// Either the kernel does not answer, or the connection is closed at once.
+bool refuses(const SocketAddress& listener, const std::string& from) {
   const Descriptor caller(socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0));
   const SocketAddress source = SocketAddress::from_ip(from);
   EXPECT_EQ(bind(caller.get(), source.get(), source.size()), 0);
   EXPECT_TRUE(connect(caller.get(), listener.get(), listener.size()) == 0 || errno == EINPROGRESS);
-  pollfd watched{caller.get(), POLLOUT, 0};
-  return poll_until({&watched, 1}, Clock::now() + patience) && watched.revents == POLLOUT;
+  pollfd answer{caller.get(), POLLOUT, 0};
+  pollfd hang_up{caller.get(), POLLRDHUP, 0};
+  return !poll_until({&answer, 1}, Clock::now() + 50ms) ||
+         poll_until({&hang_up, 1}, Clock::now() + kPatience);
 }
 
-TEST(Fabric, LetsInOnlyThePeersHostAndOnlyUntilTheLinkIsUp) {
+void expect_a_guarded_listener() {
   const auto fabric = make_fabric({kLoopback, false});
   const auto first = fabric->open(kKey, kLoopback);
   ASSERT_EQ(listeners().size(), 1);
   const SocketAddress listener = listeners().front();
   EXPECT_EQ(listener.host(), kLoopback);
-  EXPECT_FALSE(lets_in(listener, "127.0.0.2", 50ms));
-  EXPECT_TRUE(lets_in(listener, kLoopback, kPatience));
+  EXPECT_TRUE(refuses(listener, "127.0.0.2"));
 
   const auto second = fabric->open(kKey, kLoopback);
   first->connect(second->address());
   second->connect(first->address());
   run_until(*fabric, *first, LinkState::up);
-  EXPECT_FALSE(lets_in(listener, kLoopback, 50ms));
+  EXPECT_TRUE(refuses(listener, kLoopback));
+}
+
+TEST(Fabric, LetsInOnlyThePeersHostAndOnlyUntilTheLinkIsUp) { expect_a_guarded_listener(); }
+
+TEST(Fabric, GuardsItsListenerWithoutPrivileges) {
+  const std::jthread unprivileged([] {
+    __user_cap_header_struct this_thread{_LINUX_CAPABILITY_VERSION_3, 0};
+    std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> none{};
+    ASSERT_EQ(syscall(SYS_capset, &this_thread, none.data()), 0);
+    expect_a_guarded_listener();
+  });
 }
 
 TEST(Fabric, LeavesSignalsAlone) {

@@ -132,6 +132,9 @@ UcxContext shared_memory_context() {
 
 UcxContext network_context(const SocketAddress& host) {
   const std::string interface = interface_of(host);
+  if (!std::filesystem::exists("/sys/class/net/" + interface)) {
+    fail("UCX cannot find {} in /sys/class/net: in a new network namespace, mount /sys again", interface);
+  }
   const std::string rdma = rdma_ports();
   return make_context(
       {

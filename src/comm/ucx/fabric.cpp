@@ -46,11 +46,12 @@ class UcxFabric final : public Fabric {
 
   std::unique_ptr<Link> open(const LinkKey& key, const std::string& peer_host) override {
     std::unique_ptr<Port> shared, network;
-    if (shared_) shared = std::make_unique<Port>(shared_.get(), std::nullopt);
+    if (shared_) shared = std::make_unique<Port>(shared_.get(), nullptr);
     if (network_ && !peer_host.empty()) {
       const SocketAddress peer = ucx_host(peer_host);
-      if (peer.family() == host_.family())
-        network = std::make_unique<Port>(network_.get(), TcpGuard(host_, peer));
+      if (peer.family() == host_.family()) {
+        network = std::make_unique<Port>(network_.get(), std::make_unique<TcpGuard>(host_, peer));
+      }
     }
     return std::make_unique<UcxLink>(set_, key, std::move(shared), std::move(network));
   }

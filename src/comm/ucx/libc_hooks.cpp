@@ -6,12 +6,33 @@
 #include <sys/stat.h>
 
 #include <atomic>
+#include <cerrno>
+#include <map>
+#include <mutex>
 #include <string_view>
 
 namespace cleave::comm {
 namespace {
 
 thread_local const SocketHook::Handler* socket_handler = nullptr;
+
+struct AcceptHandlers {
+  std::mutex mutex;
+  std::map<ino_t, AcceptHook::Handler> by_listener;
+};
+
+// Never destroyed, since other threads may still accept while the program exits.
+AcceptHandlers& accept_handlers() {
+  static auto* const handlers = new AcceptHandlers;
+  return *handlers;
+}
+
+bool admits(int listener, int socket) {
+  AcceptHandlers& handlers = accept_handlers();
+  const std::lock_guard lock(handlers.mutex);
+  const auto found = handlers.by_listener.find(inode_of(listener));
+  return found == handlers.by_listener.end() || found->second(socket);
+}
 
 template <class Function>
 Function* from_libc(const char* name) {
@@ -39,6 +60,16 @@ SocketHook::SocketHook(Handler handler) : handler_(std::move(handler)) {
 
 SocketHook::~SocketHook() { socket_handler = nullptr; }
 
+AcceptHook::AcceptHook(int listener, Handler handler) : listener_(inode_of(listener)) {
+  const std::lock_guard lock(accept_handlers().mutex);
+  accept_handlers().by_listener[listener_] = std::move(handler);
+}
+
+AcceptHook::~AcceptHook() {
+  const std::lock_guard lock(accept_handlers().mutex);
+  accept_handlers().by_listener.erase(listener_);
+}
+
 }  // namespace cleave::comm
 
 using namespace cleave::comm;
@@ -53,6 +84,15 @@ extern "C" int connect(int socket, const sockaddr* target, socklen_t size) {
   static auto* const next = from_libc<int(int, const sockaddr*, socklen_t)>("connect");
   if (socket_handler != nullptr && !(*socket_handler)(socket, SocketAddress(target))) return -1;
   return next(socket, target, size);
+}
+
+extern "C" int accept(int listener, sockaddr* peer, socklen_t* size) {
+  static auto* const next = from_libc<int(int, sockaddr*, socklen_t*)>("accept");
+  const int socket = next(listener, peer, size);
+  if (socket < 0 || admits(listener, socket)) return socket;
+  close(socket);
+  errno = EAGAIN;
+  return -1;
 }
 
 extern "C" int shm_open(const char* name, int flags, mode_t mode) {

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
-#include <sys/stat.h>
 
 #include <array>
 #include <filesystem>
@@ -29,9 +28,7 @@ std::string link_target(const std::string& path) {
 }
 
 std::string pipe_name(const std::string& path, int descriptor) {
-  struct stat status {};
-  fstat(descriptor, &status);
-  return fmt::format("{}#{}", path, status.st_ino);
+  return fmt::format("{}#{}", path, inode_of(descriptor));
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ Transfer started(ucs_status_ptr_t request) {
 
 }  // namespace
 
-Port::Port(ucp_context_h context, std::optional<TcpGuard> guard) : guard_(std::move(guard)) {
+Port::Port(ucp_context_h context, std::unique_ptr<TcpGuard> guard) : guard_(std::move(guard)) {
   constexpr std::string_view kCannot = "UCX cannot open a link";
   const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                    .thread_mode = UCS_THREAD_MODE_SERIALIZED};

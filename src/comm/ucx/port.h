@@ -23,7 +23,7 @@ using Transfer = std::unique_ptr<void, FreeRequest>;
 class Port {
  public:
   // Over shared memory if there is no guard.
-  Port(ucp_context_h context, std::optional<TcpGuard> guard);
+  Port(ucp_context_h context, std::unique_ptr<TcpGuard> guard);
   Port(const Port&) = delete;
   Port& operator=(const Port&) = delete;
   ~Port();
@@ -51,7 +51,7 @@ class Port {
   pollfd hang_up() const { return {peer_lifeline_.get(), 0, 0}; }
 
  private:
-  std::optional<TcpGuard> guard_;
+  std::unique_ptr<TcpGuard> guard_;
   std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, ucp_worker_destroy};
   ucp_ep_h endpoint_ = nullptr;
   ucs_status_t loss_ = UCS_OK;

@@ -6,6 +6,7 @@
 #include <netinet/ip.h>
 #include <netinet/ip6.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
@@ -17,10 +18,11 @@ namespace {
 constexpr sock_filter kDrop = BPF_STMT(BPF_RET | BPF_K, 0);
 constexpr sock_filter kKeep = BPF_STMT(BPF_RET | BPF_K, UINT32_MAX);
 
-// Connections that the listener has already made keep the filter that it had then.
-bool attach(int socket, std::vector<sock_filter> program) {
+// Connections that the listener has already made keep the filter that it had then. Recent kernels allow this
+// only with CAP_NET_ADMIN; without it, strangers get as far as the accept hook, and are closed unread.
+void attach(int socket, std::vector<sock_filter> program) {
   const sock_fprog filter{static_cast<uint16_t>(program.size()), program.data()};
-  return setsockopt(socket, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter) == 0;
+  setsockopt(socket, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter);
 }
 
 std::vector<sock_filter> only_from(const SocketAddress& peer) {
@@ -42,17 +44,29 @@ std::vector<sock_filter> only_from(const SocketAddress& peer) {
 SocketHook TcpGuard::hook() {
   return SocketHook([this](int socket, const SocketAddress& target) {
     fcntl(socket, F_SETFD, FD_CLOEXEC);
-    if (target) {
-      dialled_ = target;
-      // Left to the routing table, the source might not be the address that the peer lets in.
-      return bind(socket, host_.get(), host_.size()) == 0;
-    }
-    listener_ = Descriptor(fcntl(socket, F_DUPFD_CLOEXEC, 0));
-    return listener_ && attach(socket, only_from(peer_));
+    if (!target) return guard(socket);
+    dialled_ = target;
+    // Left to the routing table, the source might not be the address that the peer lets in.
+    return bind(socket, host_.get(), host_.size()) == 0;
   });
 }
 
-void TcpGuard::refuse_everyone() const { attach(listener_.get(), {kDrop}); }
+bool TcpGuard::guard(int listener) {
+  if (listener_) return false;  // a second one would go unwatched
+  listener_ = Descriptor(fcntl(listener, F_DUPFD_CLOEXEC, 0));
+  attach(listener, only_from(peer_));
+  accept_hook_.emplace(listener, [this](int socket) {
+    fcntl(socket, F_SETFD, FD_CLOEXEC);
+    const SocketAddress caller = SocketAddress::far_end(socket);
+    return admitting_ && caller && std::ranges::equal(caller.ip(), peer_.ip());
+  });
+  return has_listener();
+}
+
+void TcpGuard::refuse_everyone() {
+  admitting_ = false;
+  attach(listener_.get(), {kDrop});
+}
 
 void TcpGuard::cut_connections() const {
   const SocketAddress listening = SocketAddress::local_end(listener_.get());
