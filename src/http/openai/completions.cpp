@@ -66,11 +66,10 @@ class TextRenderer final : public OpenAiRenderer {
   void place_output(const Update& update, std::vector<Position>& positions) {
     size_t& offset = offsets_.at(update.index);
     for (const Logprobs& position : update.logprobs) {
-      const std::span token(&position.chosen.token, 1);
-      positions.push_back({token.front(), offset, &position});
-      const bool skipped = options().request.skip_special_tokens && tokenizer().decode(token, true).empty() &&
-                           !tokenizer().decode(token, false).empty();
-      if (!skipped) offset += count_characters(tokenizer().token_bytes(token.front()));
+      const TokenId token = position.chosen.token;
+      positions.push_back({token, offset, &position});
+      if (options().request.skip_special_tokens && tokenizer().is_special(token)) continue;
+      offset += count_characters(tokenizer().token_bytes(token));
     }
   }
 

@@ -23,11 +23,11 @@ Json read_content(const Field& content) {
   Json parts = Json::array();
   for (size_t i = 0; i < content.length(); ++i) {
     const Field part = content.at(i);
-    const std::string_view type = part.is_text() ? "text" : required_text(part["type"]);
+    const std::string_view type = required_text(part["type"]);
     if (type != "text" && type != "input_text" && type != "output_text" && type != "refusal") {
       part["type"].refuse("is '{}', but only text is supported", excerpt(type));
     }
-    const Field text = part.is_text() ? part : part[type == "refusal" ? "refusal" : "text"];
+    const Field text = part[type == "refusal" ? "refusal" : "text"];
     parts.push_back({{"type", "text"}, {"text", required_text(text)}});
   }
   return parts;

@@ -1,6 +1,7 @@
 #include "http/transport/connection.h"
 
 #include <boost/asio/post.hpp>
+#include <ctime>
 #include <utility>
 
 #include "base/log.h"
@@ -12,6 +13,14 @@ using boost::system::error_code;
 
 HttpError no_room() {
   return {503, "the server holds too many large requests and responses; try again shortly", "overloaded"};
+}
+
+std::string current_date() {
+  const std::time_t now = std::time(nullptr);
+  std::tm parts{};
+  std::array<char, 32> text{};
+  return {text.data(),
+          std::strftime(text.data(), text.size(), "%a, %d %b %Y %T GMT", gmtime_r(&now, &parts))};
 }
 
 // Assigning an empty string would keep the memory.
@@ -260,6 +269,7 @@ void Connection::send_head(std::optional<size_t> content_length) {
   Exchange& exchange = *exchange_;
   Headers headers = std::move(exchange.response.headers);
   headers.insert(headers.end(), exchange.verdict.headers.begin(), exchange.verdict.headers.end());
+  headers.emplace_back("Date", current_date());
   headers.emplace_back("Content-Type", exchange.response.content_type);
   headers.emplace_back("X-Content-Type-Options", "nosniff");
   if (content_length) {

@@ -1,0 +1,71 @@
+// The first byte picks a route, and the rest is its body; or, for one value, a whole HTTP request.
+// Whatever it holds, the response is not a server error, and is valid JSON or events of it.
+#include <array>
+#include <cstdlib>
+
+#include "base/log.h"
+#include "http/api.h"
+#include "http/dispatch.h"
+#include "http/fake_engine.h"
+#include "http/transport/wire.h"
+
+namespace cleave::http {
+namespace {
+
+// So that mutations start from requests that reach the engine: a later duplicate key wins.
+constexpr std::array<std::pair<const char*, const char*>, 8> kOpenings{{
+    {"/v1/chat/completions", ""},
+    {"/v1/chat/completions", R"({"messages":[{"role":"user","content":"a"}])"},
+    {"/v1/chat/completions", R"({"messages":[{"role":"assistant")"},
+    {"/v1/completions", ""},
+    {"/v1/completions", R"({"prompt":"a")"},
+    {"/v1/completions", R"({"echo":true,"logprobs":2,"prompt":[1])"},
+    {"/tokenize", "{"},
+    {"/detokenize", R"({"tokens":[)"},
+}};
+
+std::optional<HttpRequest> read_request(size_t kind, std::string input) {
+  if (kind < kOpenings.size()) {
+    return HttpRequest{"POST", kOpenings.at(kind).first, {}, kOpenings.at(kind).second + input};
+  }
+  const TransportLimits limits{.head_bytes = 1024, .body_bytes = 2048};
+  RequestParser parser(limits);
+  try {
+    if (!parser.read_head(input) || !parser.read_body(input)) return std::nullopt;
+  } catch (const HttpError&) {
+    return std::nullopt;
+  }
+  HttpRequest request = parser.head();
+  request.body = parser.body();
+  return request;
+}
+
+void check(const HttpRequest& request) {
+  FakeEngine engine;
+  engine.answer = "a\"é";
+  engine.model.max_model_len = 512;
+  Router router({.allowed_origins = {"*"}});
+  router.open(make_routes({engine, "served"}));
+  const HttpResponse response = dispatch(router, request);
+  if (response.status >= 500) std::abort();
+  if (response.content_type == "application/json") parse_json(response.body);
+  for (std::string_view rest = response.body; response.streamed && rest != "data: [DONE]\n\n";) {
+    const size_t end = rest.find("\n\n");
+    parse_json(rest.substr(0, end).substr(std::string_view("data: ").size()));
+    rest.remove_prefix(end + 2);
+  }
+}
+
+}  // namespace
+}  // namespace cleave::http
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace cleave::http;
+  if (size == 0) return 0;
+  cleave::log::set_level(cleave::log::Level::error);
+  if (const auto request =
+          read_request(data[0] % (kOpenings.size() + 1), std::string(data + 1, data + size))) {
+    check(*request);
+  }
+  return 0;
+}
