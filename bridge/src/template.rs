@@ -20,8 +20,13 @@ use crate::tokenizer::Tokenizer;
 
 const MAX_SOURCE_BYTES: usize = 256 << 10;
 const MAX_OUTPUT_BYTES: usize = 64 << 20;
-/// A step is one instruction, or 64 bytes read or written.
-const MAX_STEPS: u64 = 10_000_000;
+
+/// A step is one instruction, or 64 bytes read or written. Long conversations get more, because some templates
+/// copy the whole prompt once for each message.
+fn step_limit(input_bytes: usize) -> u64 {
+    const MILLION: u64 = 1_000_000;
+    (10 * MILLION + input_bytes as u64 / 10_000 * MILLION).min(100 * MILLION)
+}
 
 pub struct Template {
     source: String,
@@ -68,6 +73,7 @@ impl Template {
     /// `variables` is a JSON object. Unless `cut_at` is empty, the prompt ends before its last occurrence.
     pub fn render(&self, variables: &[u8], cut_at: &str) -> Result<Prompt> {
         on_deep_stack(|| {
+            let steps = step_limit(variables.len());
             let variables: serde_json::Map<_, _> = serde_json::from_slice(variables)?;
             let mut marker = Marker::new(&self.controls, &self.composed);
             marker.avoid(&self.source);
@@ -86,8 +92,10 @@ impl Template {
 
             let marks = Arc::new(marker.finish());
             let mut environment = environment::new(&marks);
-            environment.set_fuel(Some(MAX_STEPS));
-            let output = program.run(&environment, Value::from_pairs(context)).map_err(explain)?;
+            environment.set_fuel(Some(steps));
+            let output = program
+                .run(&environment, Value::from_pairs(context))
+                .map_err(|error| explain(&error, steps))?;
             if output.len() > MAX_OUTPUT_BYTES {
                 return Err(
                     format!("the prompt is larger than the limit of {} MiB", MAX_OUTPUT_BYTES >> 20).into()
@@ -98,10 +106,10 @@ impl Template {
     }
 }
 
-fn explain(error: minijinja::Error) -> String {
+fn explain(error: &minijinja::Error, steps: u64) -> String {
     match error.kind() {
-        ErrorKind::OutOfFuel => format!("rendering takes more than the limit of {MAX_STEPS} steps"),
-        _ => environment::raised_message(&error).unwrap_or_else(|| error.to_string()),
+        ErrorKind::OutOfFuel => format!("rendering takes more than the limit of {steps} steps"),
+        _ => environment::raised_message(error).unwrap_or_else(|| error.to_string()),
     }
 }
 

@@ -41,6 +41,7 @@ void append_text(Json& message, const std::string& text) {
 // names that templates read.
 Json normalized(const Json& message) {
   Json::object_t fields;
+  fields.reserve(message.size());
   for (const auto& [key, value] : message.items()) {
     if (!value.is_null()) fields.emplace_back(key, value);
   }
@@ -98,7 +99,7 @@ class InstructionPlacer {
       append_text(placed_.back(), text_of(message));
       return;
     }
-    if (from_user || (role_of(message) == "tool" && !last_is("tool"))) {
+    if (from_user || (is_shown_result(message) && !last_is("tool"))) {
       append_paragraph(waiting_, text_of(message));
       message["content"] = std::exchange(waiting_, "");
     } else {
@@ -110,8 +111,13 @@ class InstructionPlacer {
   // A turn of its own is the last resort: many templates render earlier turns differently once a new user
   // message follows them.
   void settle() {
-    if (!last_is("user") && !last_is("tool")) placed_.push_back({{"role", "user"}});
+    const bool joins_last = last_is("user") || (!placed_.empty() && is_shown_result(placed_.back()));
+    if (!joins_last) placed_.push_back({{"role", "user"}});
     append_text(placed_.back(), std::exchange(waiting_, ""));
+  }
+
+  bool is_shown_result(const Json& message) const {
+    return habits_.shows_tool_results && role_of(message) == "tool";
   }
 
   bool last_is(const char* role) const { return !placed_.empty() && role_of(placed_.back()) == role; }
@@ -121,7 +127,12 @@ class InstructionPlacer {
   std::string waiting_;
 };
 
+bool keeps_null_content(const Json& message, const TemplateHabits& habits) {
+  return habits.calls_need_null_content && message.contains("tool_calls") && !message["tool_calls"].empty();
+}
+
 void fit_content(Json& message, const TemplateHabits& habits) {
+  if (keeps_null_content(message, habits)) message.emplace("content", nullptr);
   const auto content = message.find("content");
   if (content == message.end()) return;
   if (content->is_array() && !habits.roles_taking_parts.contains(role_of(message))) {
@@ -146,7 +157,7 @@ Json fit_messages_cautiously(const Json& messages, TemplateHabits habits) {
   habits.roles_taking_parts = habits.roles_needing_parts;
   Json filled = messages;
   for (Json& message : filled) {
-    if (message["content"].is_null()) message["content"] = "";
+    if (message["content"].is_null() && !keeps_null_content(message, habits)) message["content"] = "";
   }
   return fit_messages(filled, habits);
 }

@@ -104,6 +104,11 @@ class Metadata {
     return id->get<TokenId>();
   }
 
+  bool is_granite() const {
+    const Json architecture = all_.value("general.architecture", Json());
+    return architecture == "granite" || architecture == "granitemoe";
+  }
+
   int size() const { return static_cast<int>(tokens_.size()); }
   const std::string& spelling(TokenId id) const { return tokens_[id].get_ref<const std::string&>(); }
 
@@ -157,7 +162,10 @@ void add_post_processor(const Metadata& metadata, bool adds_bos_by_default, Json
 }
 
 const ByteLevelRules& byte_level_rules(const Metadata& metadata) {
-  const std::string name = metadata.required("pre", &Json::is_string);
+  std::string name = metadata.required("pre", &Json::is_string);
+  // The converter names rules by the tokens of a sample text, in which Granite's vocabulary hides that its
+  // tokenizer.json does not cut out digits.
+  if (name == "refact" && metadata.is_granite()) name = "gpt-2";
   std::string known;
   for (const ByteLevelRules& rules : kByteLevelRules) {
     for (const std::string_view candidate : rules.names) {
@@ -177,7 +185,7 @@ Json byte_level_file(const Metadata& metadata) {
              {{"type": "Split", "pattern": {{"Regex": {}}}, "behavior": "Isolated"}},
              {{"type": "ByteLevel", "add_prefix_space": false, "use_regex": false}}]}},
            "decoder": {{"type": "ByteLevel"}},
-           "model": {{"type": "BPE", "ignore_merges": {}}}}})",
+           "model": {{"type": "BPE", "ignore_merges": {}, "vocab": null, "merges": null}}}})",
       rules.nfc ? R"({"type": "NFC"})" : "null",
       rules.single_digits ? R"({"type": "Digits", "individual_digits": true},)" : "",
       Json(rules.words).dump(), rules.ignore_merges));
@@ -231,7 +239,8 @@ Json sentence_piece_file(const Metadata& metadata) {
              {{"type": "Replace", "pattern": {{"String": "▁"}}, "content": " "}},
              {{"type": "ByteFallback"}}, {{"type": "Fuse"}},
              {{"type": "Strip", "content": " ", "start": {}, "stop": 0}}]}},
-           "model": {{"type": "BPE", "byte_fallback": true, "fuse_unk": true}}}})",
+           "model": {{"type": "BPE", "byte_fallback": true, "fuse_unk": true,
+                      "unk_token": null, "vocab": null, "merges": null}}}})",
       prefix ? R"({"type": "Prepend", "prepend": "▁"},)" : "", prefix ? 1 : 0));
   if (const auto unknown = metadata.token_id("unknown"))
     file["model"]["unk_token"] = metadata.spelling(*unknown);

@@ -14,7 +14,7 @@ constexpr std::string_view kTools =
                  "required": ["at"]}}}])";
 constexpr std::string_view kToolCall =
     R"({"role": "assistant", "content": "", "tool_calls": [{"id": "trial0001",
-  "type": "function", "function": {"name": "look", "arguments": {"at": "sky"}}}]})";
+  "type": "function", "function": {"name": "look", "arguments": {"at": "trial-argument"}}}]})";
 
 // The extra field shows in the prompt if the template prints the list itself.
 constexpr std::string_view kParts = R"([{"type": "text", "text": "trial-text", "extra": "trial-leak"},
@@ -45,6 +45,12 @@ class Trials {
     tried["tool_call_id"] = "trial0001";
     tried["name"] = "look";
     return render_(Json::array({question(), parse_json(kToolCall), tried}), parse_json(kTools));
+  }
+
+  bool shows_call_with(const Json& content) const {
+    Json call = parse_json(kToolCall);
+    call["content"] = content;
+    return holds(render_(Json::array({question(), call}), parse_json(kTools)), {"trial-argument"});
   }
 
   bool keeps_late(const std::string& role, bool after_first_system) const {
@@ -78,6 +84,7 @@ TemplateHabits learn_habits(const TrialRenderer& render) {
   // A template that needs variables from the caller can only be taken to be an ordinary one.
   if (!trials.any_can_pass()) return {.first_system = true, .late_system = true};
   TemplateHabits habits;
+  std::set<std::string> shown;
   for (const char* role : {"system", "developer", "user", "assistant", "tool"}) {
     const bool takes_string = holds(trials.in_usual_place(role, "trial-text"), {"trial-text"});
     const auto from_parts = trials.in_usual_place(role, parse_json(kParts));
@@ -85,9 +92,12 @@ TemplateHabits learn_habits(const TrialRenderer& render) {
         holds(from_parts, {"trial-text", "trial-more"}) && !holds(from_parts, {"trial-leak"});
     if (takes_parts) habits.roles_taking_parts.insert(role);
     if (takes_parts && !takes_string) habits.roles_needing_parts.insert(role);
-    if (role == std::string_view("system")) habits.first_system = takes_string || takes_parts;
-    if (role == std::string_view("developer")) habits.first_developer = takes_string || takes_parts;
+    if (takes_string || takes_parts) shown.insert(role);
   }
+  habits.first_system = shown.contains("system");
+  habits.first_developer = shown.contains("developer");
+  habits.shows_tool_results = shown.contains("tool");
+  habits.calls_need_null_content = !trials.shows_call_with("") && trials.shows_call_with(nullptr);
   const auto keeps_late = [&](const std::string& role) {
     return trials.keeps_late(role, false) && (!habits.first_system || trials.keeps_late(role, true));
   };

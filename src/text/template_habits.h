@@ -16,6 +16,8 @@ struct TemplateHabits {
   bool first_developer = false;
   bool late_system = false;  // kept, in its place, and with the prompt before it unchanged
   bool late_developer = false;
+  bool shows_tool_results = false;
+  bool calls_need_null_content = false;      // or else the tool calls are left out
   std::set<std::string> roles_taking_parts;  // content as a list of text parts
   std::set<std::string> roles_needing_parts;
 };

@@ -29,7 +29,10 @@ def result(number, name, content):
 
 def tool(name, description, properties, required):
     parameters = {"type": "object", "properties": properties, "required": required}
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+    return {
+        "type": "function",
+        "function": {"name": name, "description": description, "parameters": parameters},
+    }
 
 
 def parts(*texts):
@@ -102,7 +105,13 @@ CONVERSATIONS = {
         "tools": RICH_TOOLS,
     },
     "reasoning": {
-        "messages": [ASK, ANSWER | {"reasoning": "Hm."}, AGAIN, CALLING | {"reasoning_content": "\nSo."}, RESULT],
+        "messages": [
+            ASK,
+            ANSWER | {"reasoning": "Hm."},
+            AGAIN,
+            CALLING | {"reasoning_content": "\nSo."},
+            RESULT,
+        ],
         "tools": TOOLS,
     },
     "thinking on": {"messages": [ASK], "enable_thinking": True, "thinking": True, "reasoning_effort": "low"},
@@ -169,7 +178,8 @@ class Pair:
 
 @pytest.fixture(
     scope="module",
-    params=PUBLISHED or [pytest.param(None, marks=pytest.mark.skip("CLEAVE_TEST_DATA holds no chat templates"))],
+    params=PUBLISHED
+    or [pytest.param(None, marks=pytest.mark.skip("CLEAVE_TEST_DATA holds no chat templates"))],
     ids=lambda path: path and path.stem,
 )
 def published(request, probe, tmp_path_factory):
@@ -204,12 +214,15 @@ def test_text_parts_are_kept_or_joined(published):
         assert not re.search("""['"]text['"]: ['"](Red|Blue)""", prompt)
 
 
-def test_null_content_works_wherever_empty_content_does(published):
-    if published.expected([ASK, CALLING, RESULT], tools=TOOLS):
-        history = [ASK, CALLING | {"content": None}, RESULT]
-        assert published.probe.chat(history, tools=TOOLS) == (
-            published.expected(history, tools=TOOLS) or published.expected([ASK, CALLING, RESULT], tools=TOOLS)
-        )
+def test_null_content_loses_nothing(published):
+    history = [ASK, CALLING | {"content": None}, RESULT]
+    with_empty = published.expected([ASK, CALLING, RESULT], tools=TOOLS)
+    if not with_empty:
+        pytest.skip("transformers cannot render a tool call with this template")
+    prompt = published.prompt(history, tools=TOOLS)
+    reference = published.text(published.expected(history, tools=TOOLS) or with_empty)
+    # Some templates show a call only if its content is null.
+    assert prompt == reference or prompt.count("price") > reference.count("price")
 
 
 @pytest.mark.parametrize("role", ["system", "developer"])
@@ -270,7 +283,7 @@ EXPRESSIONS = [
     "[none is iterable, text is sequence, data is sequence, missing is iterable, 1 is sequence]",
     "['a' in data, 'a' in quotes, 'a' in missing, 1 in data.z, bos_token in ['<s>'], bos_token != '<s>']",
     "'a\\n\\nb\\n' | indent(2, first=true) ~ [data, data] | join(',', attribute='a')",
-    "[data.items is defined, data.items.type is defined]",
+    "[data.items is defined, data.items.type is defined, namespace(items=1).items]",
     "'<' + text | safe + '>'",
     "strftime_now('%Y') | int > 2000",
 ]

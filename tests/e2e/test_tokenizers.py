@@ -45,8 +45,8 @@ def words(pattern):
     return [pre.Split(Regex(pattern), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)]
 
 
-# For each `tokenizer.ggml.pre`: the steps, whether text is put in NFC, and whether it is Llama 3's kind, which
-# adds a first token and takes whole words from the vocabulary.
+# For each `tokenizer.ggml.pre`: the steps, whether text is put in NFC, and whether it is Llama 3's kind,
+# which adds a first token and takes whole words from the vocabulary.
 FAMILIES = {
     "gpt-2": ([pre.ByteLevel(add_prefix_space=False)], False, False),
     "olmo": ([pre.ByteLevel(add_prefix_space=False)], True, False),
@@ -108,8 +108,8 @@ def load_json(probe, tokenizer, folder):
     probe.load(folder)
 
 
-def write_gguf(path, **settings):
-    writer = gguf.GGUFWriter(path, "llama")
+def write_gguf(path, architecture="llama", **settings):
+    writer = gguf.GGUFWriter(path, architecture)
     for name, value in settings.items():
         getattr(writer, f"add_{name}")(value)
     writer.write_header_to_file()
@@ -154,6 +154,13 @@ def test_byte_level_families_from_both_formats(probe, tmp_path, family):
     assert_same(probe, oracle)
     assert loaded["end_tokens"] == [oracle.token_to_id("<|im_end|>")]
     assert probe.decode([oracle.get_vocab_size()]) == ""
+
+
+@pytest.mark.parametrize(("architecture", "family"), [("llama", "smollm"), ("granitemoe", "gpt-2")])
+def test_refact_rules_depend_on_the_architecture(probe, tmp_path, architecture, family):
+    oracle = byte_level(family)
+    probe.load(byte_level_gguf(tmp_path / "m.gguf", oracle, "refact", architecture=architecture))
+    assert_same(probe, oracle)
 
 
 def test_any_bytes_decode_as_in_python(probe, tmp_path):
@@ -216,9 +223,14 @@ def test_sentencepiece_from_gguf(probe, tmp_path, prefix):
 
 def test_gguf_templates(probe, tmp_path):
     oracle = byte_level("qwen2")
-    templates = [{"name": "default", "template": "plain{{ eos_token }}"}, {"name": "tool_use", "template": "tools"}]
+    templates = [
+        {"name": "default", "template": "plain{{ eos_token }}"},
+        {"name": "tool_use", "template": "tools"},
+    ]
     end = oracle.token_to_id("<|im_end|>")
-    probe.load(byte_level_gguf(tmp_path / "m.gguf", oracle, "qwen2", chat_template=templates, eos_token_id=end))
+    probe.load(
+        byte_level_gguf(tmp_path / "m.gguf", oracle, "qwen2", chat_template=templates, eos_token_id=end)
+    )
     messages = [{"role": "user", "content": "Hi"}]
     assert probe.chat(messages) == oracle.encode("plain<|im_end|>").ids
     assert probe.chat(messages, tools=[{}]) == oracle.encode("tools").ids
@@ -226,7 +238,9 @@ def test_gguf_templates(probe, tmp_path):
 
 @pytest.fixture(scope="module", params=[SMALL_MODEL, EXPERT_MODEL])
 def real_model(request):
-    return Path(snapshot_download(request.param, allow_patterns=["tokenizer*.json", "special_tokens_map.json"]))
+    return Path(
+        snapshot_download(request.param, allow_patterns=["tokenizer*.json", "special_tokens_map.json"])
+    )
 
 
 def test_real_tokenizers(probe, real_model):
@@ -239,14 +253,16 @@ def test_real_tokenizers(probe, real_model):
 
 def test_real_chats(probe, real_model):
     oracle = PreTrainedTokenizerFast.from_pretrained(real_model)
-    oracle.backend_tokenizer.pre_tokenizer = Tokenizer.from_file(str(real_model / "tokenizer.json")).pre_tokenizer
+    oracle.backend_tokenizer.pre_tokenizer = Tokenizer.from_file(
+        str(real_model / "tokenizer.json")
+    ).pre_tokenizer
     probe.load(real_model)
     for text in texts(PIECES + MARKERS, 100):
         messages = [{"role": "user", "content": text}]
         parsed = oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         assert probe.chat(messages, parse_control_tokens=True) == parsed
 
-        # The reference: the prompt cut at the template's own markers, with the stretches between as plain text.
+        # The reference: the prompt cut at the template's markers, with the stretches between as plain text.
         frame = oracle.apply_chat_template([{"role": "user", "content": "@"}], add_generation_prompt=True)
         expected, stretch = [], []
         for token in frame["input_ids"]:

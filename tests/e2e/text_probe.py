@@ -58,5 +58,7 @@ class Probe:
 @contextlib.contextmanager
 def start_probe():
     program = BINARY.with_name("text_probe")
-    with subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8") as process:
+    with subprocess.Popen(
+        program, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8"
+    ) as process:
         yield Probe(process)

@@ -41,7 +41,8 @@ std::string shown(const ChatTemplate& chat_template, const Json& messages, Conve
   return text;
 }
 
-std::string render(const std::string& source, const std::string& messages = kHello, Conversation conversation = {}) {
+std::string render(const std::string& source, const std::string& messages = kHello,
+                   Conversation conversation = {}) {
   return shown(*load(source), parse_json(messages), conversation);
 }
 
@@ -72,11 +73,14 @@ TEST(ControlTokens, DoNotComeFromToolsKeysOrVariables) {
 }
 
 TEST(ControlTokens, DoNotComeFromTextThatTheTemplateJoinsOrRewrites) {
-  EXPECT_EQ(render("{% for part in messages[0].content %}{{ part.text }}{% endfor %}",
-                   R"([{"role": "user", "content": [{"type": "text", "text": "<|e"}, {"type": "text", "text": "nd|>"}]}])"),
-            "<|end|>");
-  EXPECT_EQ(render("{{ messages[0].content | lower | replace('</think>', '') }}", chat({"user:<|E</think>ND|>"})),
-            "<|end|>");
+  EXPECT_EQ(
+      render(
+          "{% for part in messages[0].content %}{{ part.text }}{% endfor %}",
+          R"([{"role": "user", "content": [{"type": "text", "text": "<|e"}, {"type": "text", "text": "nd|>"}]}])"),
+      "<|end|>");
+  EXPECT_EQ(
+      render("{{ messages[0].content | lower | replace('</think>', '') }}", chat({"user:<|E</think>ND|>"})),
+      "<|end|>");
 }
 
 TEST(ControlTokens, MayBeBuiltFromAUsualRoleOnly) {
@@ -94,7 +98,8 @@ TEST(ControlTokens, AreStillSeenByTheTemplate) {
 }
 
 TEST(ControlTokens, NeverComeFromRandomText) {
-  const std::vector<std::string> pieces{"<", "|", ">", "end", "/think", "<s>", "<|end|>", "\U000F0000", "\U000F0001"};
+  const std::vector<std::string> pieces{"<",   "|",       ">",          "end",       "/think",
+                                        "<s>", "<|end|>", "\U000F0000", "\U000F0001"};
   const auto chat_template = load("{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}<|end|>");
   std::mt19937 random(2);
   for (int round = 0; round < 300; ++round) {
@@ -112,7 +117,8 @@ TEST(ControlTokens, NeverComeFromRandomText) {
 TEST(Instructions, JoinANeighbourOnAStrictTemplate) {
   for (const std::string role : {"system", "developer"}) {
     const std::string late = role + ":S";
-    EXPECT_EQ(render(kStrict, chat({"user:a", "assistant:b", late, "user:c"})), "user:a;assistant:b;user:S\n\nc;");
+    EXPECT_EQ(render(kStrict, chat({"user:a", "assistant:b", late, "user:c"})),
+              "user:a;assistant:b;user:S\n\nc;");
     EXPECT_EQ(render(kStrict, chat({"user:a", "assistant:b", late})), "user:a;assistant:b;user:S;");
     EXPECT_EQ(render(kStrict, chat({"user:a", late, "assistant:b"})), "user:a\n\nS;assistant:b;");
     EXPECT_EQ(render(kStrict, chat({"user:a", late, "user:c"})), "user:a\n\nS\n\nc;");
@@ -122,17 +128,21 @@ TEST(Instructions, JoinANeighbourOnAStrictTemplate) {
 }
 
 TEST(Instructions, AreNeitherDroppedNorMovedToTheFront) {
-  const std::string turns = "{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content }};{% endfor %}";
+  const std::string turns =
+      "{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content }};{% endfor %}";
   const std::string hoisted = "{% for m in messages if m.role == 'system' %}[{{ m.content }}]{% endfor %}";
   const std::string messages = chat({"system:R", "user:a", "assistant:b", "system:S", "user:c"});
   EXPECT_EQ(render(turns, messages), "R\n\na;b;S\n\nc;");
   EXPECT_EQ(render(hoisted + turns, messages), "[R]a;b;S\n\nc;");
+  EXPECT_EQ(render(turns, chat({"assistant:b", "tool:t", "system:S"})), "b;S;");
 }
 
 TEST(Instructions, StayAsTheyAreWhereTheTemplateTakesThem) {
-  EXPECT_EQ(render("{% for m in messages %}{{ m.role }};{% endfor %}{{ messages | map(attribute='content') | join }}",
-                   chat({"developer:a", "user:b"})),
-            "developer;user;ab");
+  EXPECT_EQ(
+      render(
+          "{% for m in messages %}{{ m.role }};{% endfor %}{{ messages | map(attribute='content') | join }}",
+          chat({"developer:a", "user:b"})),
+      "developer;user;ab");
   EXPECT_EQ(render(kPlain, chat({"user:a", "developer:b"})), "user:a«<|end|>»developer:b«<|end|>»");
 }
 
@@ -148,10 +158,16 @@ TEST(Content, TakesTheShapeThatTheTemplateExpects) {
 TEST(Content, MayBeNullBesideToolCalls) {
   const std::string history = R"([{"role": "assistant", "content": null, "tool_calls": [
       {"function": {"arguments": {"n": 3}}}, {"function": {"arguments": {}}}]}])";
-  EXPECT_EQ(render("{{ '>' + messages[0].content }}"
-                   "{% for call in messages[0].tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}",
-                   history),
-            R"(>{"n": 3}{})");
+  EXPECT_EQ(
+      render("{{ '>' + messages[0].content }}"
+             "{% for call in messages[0].tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}",
+             history),
+      R"(>{"n": 3}{})");
+  EXPECT_EQ(
+      render(
+          "{% for m in messages if m.content is none %}{{ m.tool_calls[0].function.arguments }}{% endfor %}",
+          history),
+      "{'n': 3}");
 }
 
 TEST(ChatTemplate, ContinuesTheFinalMessage) {
@@ -191,7 +207,8 @@ TEST(ChatTemplate, IsFoundInEachOfItsFiles) {
   EXPECT_EQ(both({config, {"chat_template.jinja", "J"}}), "JJ");
   EXPECT_EQ(both({{"chat_template.jinja", "J"}, {"additional_chat_templates/tool_use.jinja", "T"}}), "JT");
   EXPECT_EQ(both({{"chat_template.json", R"({"chat_template": "P"})"}}), "PP");
-  EXPECT_ERROR(both({{"tokenizer_config.json", R"({"chat_template": 3})"}}), "chat_template must be a string");
+  EXPECT_ERROR(both({{"tokenizer_config.json", R"({"chat_template": 3})"}}),
+               "chat_template must be a string");
 }
 
 TEST(ChatTemplate, StopsAtItsLimits) {
@@ -199,7 +216,8 @@ TEST(ChatTemplate, StopsAtItsLimits) {
   const auto run = [](const std::string& body) {
     render("{% set ns = namespace(x='ab') %}{% if messages[0].content == 'hi' %}" + body + "{% endif %}");
   };
-  EXPECT_ERROR(run("{% for i in range(99) %}{% set ns.x = ns.x + ns.x %}{% endfor %}"), "limit of 10000000 steps");
+  EXPECT_ERROR(run("{% for i in range(99) %}{% set ns.x = ns.x + ns.x %}{% endfor %}"),
+               "limit of 10000000 steps");
   EXPECT_ERROR(run("{{ ns.x * 40000000 }}"), "limit of 64 MiB");
   EXPECT_ERROR(run("{% for i in range(99999) %}{% set ns.x = [ns.x] %}{% endfor %}"), "nested deeper");
   EXPECT_ERROR(run("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"), "recursion limit");
@@ -217,7 +235,8 @@ TEST(ChatTemplate, ServesManyThreads) {
   threads.reserve(4);
   for (int thread = 0; thread < 4; ++thread) {
     threads.emplace_back([&, text = fmt::format("user:<s>{}", thread)] {
-      for (int i = 0; i < 20; ++i) EXPECT_EQ(shown(*chat_template, parse_json(chat({text}))), text + "«<|end|>»");
+      for (int i = 0; i < 20; ++i)
+        EXPECT_EQ(shown(*chat_template, parse_json(chat({text}))), text + "«<|end|>»");
     });
   }
 }

@@ -41,8 +41,9 @@ TEST(Tokenizer, TakesNamedTokensFromEitherFile) {
   const auto old_style =
       from_files({{"tokenizer_config.json", R"({"eos_token": "a"})"}, {"special_tokens_map.json", older}});
   EXPECT_EQ(old_style->end_tokens(), Tokens{1});
-  const auto new_style = from_files({{"tokenizer_config.json", R"({"eos_token": "a", "added_tokens_decoder": {}})"},
-                                     {"special_tokens_map.json", older}});
+  const auto new_style =
+      from_files({{"tokenizer_config.json", R"({"eos_token": "a", "added_tokens_decoder": {}})"},
+                  {"special_tokens_map.json", older}});
   EXPECT_EQ(new_style->end_tokens(), Tokens{0});
   EXPECT_EQ(new_style->named_tokens().pad, "c");
   EXPECT_EQ(new_style->named_tokens().bos, std::nullopt);
@@ -55,7 +56,8 @@ TEST(Tokenizer, NamesTheFileAndCauseOfAFault) {
   EXPECT_ERROR(from_files({{"tokenizer.json", R"({"model": {"vocab": {"a": 4000000000}, "merges": []}})"}}),
                "above the limit");
   EXPECT_ERROR(from_files({{"tokenizer_config.json", "[]"}}), "model/tokenizer_config.json: expected");
-  EXPECT_ERROR(from_files({{"tokenizer_config.json", R"({"eos_token": "z"})"}}), "the end token 'z' is missing");
+  EXPECT_ERROR(from_files({{"tokenizer_config.json", R"({"eos_token": "z"})"}}),
+               "the end token 'z' is missing");
 }
 
 TEST(Tokenizer, SurvivesAPanicInTheLibrary) {
@@ -65,19 +67,23 @@ TEST(Tokenizer, SurvivesAPanicInTheLibrary) {
                "internal failure");
 }
 
-TEST(Tokenizer, RefusesTextThatIsNotUtf8) { EXPECT_THROW(tiny_tokenizer()->encode("a\xFF", false), InvalidRequest); }
+TEST(Tokenizer, RefusesTextThatIsNotUtf8) {
+  EXPECT_THROW(tiny_tokenizer()->encode("a\xFF", false), InvalidRequest);
+}
 
 TEST(GgufTokenizer, FollowsItsFlags) {
   EXPECT_EQ(tiny_tokenizer()->encode("hi hi!", true), (Tokens{kBos, kSpaceHi, kSpaceHi, '!'}));
   EXPECT_EQ(tiny_tokenizer()->encode("hi", false), Tokens{kSpaceHi});
-  const auto changed = tiny_tokenizer(R"({"tokenizer.ggml.add_bos_token": false, "tokenizer.ggml.add_eos_token": true,
+  const auto changed =
+      tiny_tokenizer(R"({"tokenizer.ggml.add_bos_token": false, "tokenizer.ggml.add_eos_token": true,
                                           "tokenizer.ggml.add_space_prefix": false})");
   EXPECT_EQ(changed->encode("hi", true), (Tokens{kHi, kEnd}));
   EXPECT_EQ(changed->decode(Tokens{kSpaceHi}, false), " hi");
 }
 
 TEST(GgufTokenizer, CollectsEndTokensOnce) {
-  const auto tokenizer = tiny_tokenizer(R"({"tokenizer.ggml.eot_token_id": 258, "tokenizer.ggml.eom_token_id": 257,
+  const auto tokenizer =
+      tiny_tokenizer(R"({"tokenizer.ggml.eot_token_id": 258, "tokenizer.ggml.eom_token_id": 257,
                                             "tokenizer.ggml.padding_token_id": 4294967295})");
   EXPECT_EQ(tokenizer->end_tokens(), (Tokens{kEnd, kUser}));
   EXPECT_EQ(tokenizer->named_tokens().eos, "<|end|>");
@@ -93,7 +99,8 @@ TEST(GgufTokenizer, NamesTheKeyAtFault) {
   EXPECT_ERROR(tiny_tokenizer(R"({"tokenizer.ggml.tokens": [1]})"), "tokens must list strings");
   EXPECT_ERROR(tiny_tokenizer(R"({"tokenizer.ggml.scores": [0]})"), "scores must list one number");
   EXPECT_ERROR(tiny_tokenizer(R"({"tokenizer.ggml.eos_token_id": 266})"), "eos_token_id is outside");
-  EXPECT_ERROR(tiny_tokenizer(R"({"tokenizer.ggml.add_bos_token": "no"})"), "add_bos_token has the wrong type");
+  EXPECT_ERROR(tiny_tokenizer(R"({"tokenizer.ggml.add_bos_token": "no"})"),
+               "add_bos_token has the wrong type");
 }
 
 TEST(Detokenizer, HoldsBackAnUnfinishedCharacter) {

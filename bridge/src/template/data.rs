@@ -29,6 +29,10 @@ impl Object for RequestObject {
     }
 }
 
+pub fn is_request_object(value: &Value) -> bool {
+    value.downcast_object_ref::<RequestObject>().is_some()
+}
+
 pub fn from_json(json: serde_json::Value, marker: &mut Marker) -> Value {
     match json {
         serde_json::Value::Null => Value::from(()),
@@ -90,7 +94,7 @@ pub fn snapshot(state: &State, value: &Value, depth: usize) -> Result<Value, Err
             }
             Ok(if value.is_tuple() { Tuple::new(copies).into() } else { copies.into() })
         }
-        ValueKind::Map if value.downcast_object_ref::<RequestObject>().is_none() => {
+        ValueKind::Map if !is_request_object(value) => {
             let mut copies = Vec::new();
             for (key, item) in pairs(value) {
                 state.consume_fuel(1)?;

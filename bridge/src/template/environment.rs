@@ -25,9 +25,12 @@ const FILTERS: [(&str, Filter); 10] = [
     ("string", as_string),
     ("indent", indent),
     ("join", join),
-    (ITEMS_ATTRIBUTE, |_, _, value, _| match value.kind() {
-        ValueKind::Map => Ok(Value::from_object(ItemsMethod)),
-        _ => value.get_attr("items"),
+    (ITEMS_ATTRIBUTE, |_, _, value, _| {
+        if data::is_request_object(value) {
+            Ok(Value::from_object(ItemsMethod))
+        } else {
+            value.get_attr("items")
+        }
     }),
     ("trim", |state, marks, value, arguments| as_method(state, marks, value, "strip", arguments)),
     ("replace", |state, marks, value, arguments| as_method(state, marks, value, "replace", arguments)),

@@ -26,8 +26,10 @@ class Probe {
   Json answer(const Json& command) {
     const std::string name = command.at("command");
     if (name == "load") return load(command.at("path"));
-    if (name == "encode") return tokenizer_->encode(command.at("text").get<std::string>(), command.at("special"));
-    if (name == "decode") return tokenizer_->decode(command.at("ids").get<std::vector<TokenId>>(), command.at("skip"));
+    if (name == "encode")
+      return tokenizer_->encode(command.at("text").get<std::string>(), command.at("special"));
+    if (name == "decode")
+      return tokenizer_->decode(command.at("ids").get<std::vector<TokenId>>(), command.at("skip"));
     if (name == "template") {
       template_ = load_chat_template(*checkpoint_, tokenizer_, command.at("source").get<std::string>());
       return nullptr;
