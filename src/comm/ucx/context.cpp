@@ -47,7 +47,6 @@ ucs_log_func_rc_t forward_to_log(const char*, unsigned, const char*, ucs_log_lev
   if (ucs_global_opts.debug_signo > 0)
     ucs_debug_disable_signal(static_cast<int>(ucs_global_opts.debug_signo));
   ucs_global_opts.handle_errors = 0;
-  ucm_global_opts.enable_events = 0;  // or it would patch mmap and malloc
   ucs_log_push_handler(forward_to_log);
 }
 
@@ -159,3 +158,11 @@ QuietUcx::QuietUcx() : was_quiet_(std::exchange(quiet, true)) {}
 QuietUcx::~QuietUcx() { quiet = was_quiet_; }
 
 }  // namespace cleave::comm
+
+// UCX calls this while it loads, before any code of ours could change a setting, and its own version would at
+// once rewrite the machine code of libc's mmap and its relatives. The sanitizers may not have started yet.
+extern "C" [[gnu::no_sanitize("address", "thread")]] void ucm_set_global_opts(
+    const ucm_global_config_t* options) {
+  ucm_global_opts = *options;
+  ucm_global_opts.enable_events = 0;
+}
