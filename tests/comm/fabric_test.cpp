@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 #include <random>
 #include <thread>
 #include <vector>
@@ -409,6 +410,19 @@ TEST(Fabric, LeavesSignalsAlone) {
     sigaction(signal, nullptr, &action);
     EXPECT_TRUE(action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN) << strsignal(signal);
   }
+}
+
+TEST(Fabric, LeavesLibcUnpatched) {
+  const auto fabric = make_fabric({kLoopback, true});
+  const Pair pair(*fabric);
+  std::ifstream maps("/proc/self/smaps");
+  std::string line;
+  while (std::getline(maps, line) &&
+         !(line.find("r-xp") != line.npos && line.find("/libc.so") != line.npos)) {
+  }
+  while (std::getline(maps, line) && !line.starts_with("Anonymous:")) {
+  }
+  EXPECT_SAYS(line, " 0 kB");  // a page of code that was written to is no longer the file's
 }
 
 }  // namespace

@@ -17,12 +17,15 @@ using namespace std::chrono_literals;
 
 constexpr Clock::duration kSpin = 1ms;
 constexpr Clock::duration kHangUpCheck = 10ms;  // for an owner that never gets to sleep
-constexpr Clock::duration kShortNap = 100us;
-constexpr Clock::duration kLongNap = 4ms;
+constexpr Clock::duration kShortestNap = 100us;
+constexpr Clock::duration kLongestNap = 4ms;
+constexpr Clock::duration kLongestHelperNap = 20ms;  // each look takes a core from the computation
 constexpr Clock::duration kBeat = 200ms;
 
 // Where no event will come, look again: soon if data has just moved, seldom if none has.
-Clock::duration nap_after(Clock::duration quiet) { return std::clamp(quiet / 4, kShortNap, kLongNap); }
+Clock::duration nap_after(Clock::duration quiet, Clock::duration longest) {
+  return std::clamp(quiet / 4, kShortestNap, longest);
+}
 
 class UcxFabric final : public Fabric {
  public:
@@ -70,7 +73,7 @@ class UcxFabric final : public Fabric {
       if (quiet < kSpin) {
         sched_yield();
       } else {
-        sleep_until(arm() ? deadline : std::min(deadline, now + nap_after(quiet)));
+        sleep_until(arm() ? deadline : std::min(deadline, now + nap_after(quiet, kLongestNap)));
       }
     }
   }
@@ -80,10 +83,12 @@ class UcxFabric final : public Fabric {
   }
 
  private:
-  // The helper looks for itself whether the owner is busy, so that only the first time costs a system call.
+  // The helper looks for itself whether the owner is busy, so this seldom costs a system call.
   void set_busy(bool busy) override {
     busy_depth_ += busy ? 1 : -1;
-    if (busy && helper_state_.exchange(Helper::needed) == Helper::parked) helper_bell_.ring();
+    if (!busy) return;
+    const bool parked = helper_state_.exchange(Helper::needed) == Helper::parked;
+    if (set_.long_send.exchange(false) || parked) helper_bell_.ring();
   }
 
   bool progress() {
@@ -142,8 +147,10 @@ class UcxFabric final : public Fabric {
       const bool park =
           now - last_needed > kBeat && helper_state_.compare_exchange_strong(expected, Helper::parked);
       pollfd bell = helper_bell_.watch();
-      if (poll_until({&bell, 1}, park ? Clock::time_point::max() : now + nap_after(now - last_streamed))) {
+      const Clock::duration nap = nap_after(now - last_streamed, kLongestHelperNap);
+      if (poll_until({&bell, 1}, park ? Clock::time_point::max() : now + nap)) {
         helper_bell_.silence();
+        last_streamed = Clock::now();
       }
     }
   }

@@ -120,6 +120,7 @@ void UcxLink::send(int slot, std::span<const std::byte> message) {
   Slot& lane = slots_.at(slot);
   if (lane.unsent || lane.outgoing) throw std::logic_error("the slot is still sending");
   attempt([&] { lane.unsent = message; });
+  if (lane.outgoing) set_.long_send = true;
   set_.last_activity = Clock::now();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -17,6 +18,7 @@ struct LinkSet {
   std::vector<UcxLink*> links;
   bool changed = false;  // since the last wait
   Clock::time_point last_activity;
+  std::atomic<bool> long_send = false;  // one could not leave at once; read without the mutex
 };
 
 // It offers a port of each kind that it was given, and keeps the one that suits the peer.
