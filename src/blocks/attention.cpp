@@ -6,11 +6,6 @@
 namespace cleave {
 namespace {
 
-StateKind state_of(const AttentionSpec& spec) {
-  return {spec.window > 0 ? Retention::expiring : Retention::growing, spec.window,
-          spec.kv_heads * kv_head_bytes(spec.head_size)};
-}
-
 class Attention final : public Mixer {
  public:
   Attention(const AttentionSpec& spec, WeightLoader& loader, StateSpec& state)
@@ -64,6 +59,11 @@ class Attention final : public Mixer {
 };
 
 }  // namespace
+
+StateKind state_of(const AttentionSpec& spec) {
+  return {spec.window > 0 ? Retention::expiring : Retention::growing, spec.window,
+          spec.kv_heads * kv_head_bytes(spec.head_size)};
+}
 
 std::unique_ptr<Mixer> load_block(const AttentionSpec& spec, WeightLoader& loader, StateSpec& state) {
   return std::make_unique<Attention>(spec, loader, state);

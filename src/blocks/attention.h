@@ -4,6 +4,8 @@
 
 namespace cleave {
 
+StateKind state_of(const AttentionSpec& spec);
+
 std::unique_ptr<Mixer> load_block(const AttentionSpec& spec, WeightLoader& loader, StateSpec& state);
 
 }  // namespace cleave

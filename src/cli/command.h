@@ -23,5 +23,6 @@ class Command {
 std::unique_ptr<Command> make_serve_command();
 std::unique_ptr<Command> make_chat_command();
 std::unique_ptr<Command> make_bench_command();
+std::unique_ptr<Command> make_plan_command();
 
 }  // namespace cleave

@@ -1,0 +1,154 @@
+#include "cluster/planner/model_shape.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "blocks/attention.h"
+#include "checkpoint/hub.h"
+#include "checkpoint/model_files.h"
+#include "models/describe.h"
+#include "models/settings.h"
+
+namespace cleave::planner {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kFp8 = "fp8";
+
+double value_bytes(DType dtype) { return 1.0 * info(dtype).block_bytes / info(dtype).block_values; }
+
+std::string format_name(DType dtype) { return lowercase(std::string(info(dtype).name)); }
+
+std::optional<DType> dtype_named(const std::string& format) {
+  for (const DTypeInfo& type : kDTypes) {
+    if (format_name(type.dtype) == format) return type.dtype;
+  }
+  return std::nullopt;
+}
+
+ModelShape measure_spec(const ModelSpec& model, const std::function<double(const Weight&)>& bytes_per_value) {
+  const auto add = [&](MatrixSize& size, const Weight& weight, double part = 1) {
+    const double values = part * static_cast<double>(weight.rows * weight.cols);
+    size.values += values;
+    size.bytes += values * bytes_per_value(weight);
+  };
+  ModelShape shape{.family = model.family,
+                   .hidden_size = model.hidden_size,
+                   .vocab_size = model.vocab_size,
+                   .max_positions = model.max_positions,
+                   .layers = static_cast<int>(model.layers.size())};
+  for (const LayerSpec& spec : model.layers) {
+    const auto& attention = std::get<AttentionSpec>(spec.mixer);
+    claim_state(shape.state, state_of(attention));
+    LayerShape layer{.heads = attention.heads,
+                     .kv_heads = attention.kv_heads,
+                     .head_size = attention.head_size,
+                     .window = attention.window,
+                     .experts = static_cast<int>(spec.ffn.experts.size()),
+                     .top_k = spec.ffn.router ? spec.ffn.router->top_k : 1};
+    for (const LinearSpec* linear : {&attention.query, &attention.key, &attention.value, &attention.output}) {
+      add(layer.projections, linear->weight);
+    }
+    if (spec.ffn.router) add(layer.projections, spec.ffn.router->weight);
+    for (const ExpertSpec& expert : spec.ffn.experts) {
+      for (const LinearSpec* linear : {&expert.gate, &expert.up, &expert.down}) {
+        add(layer.expert, linear->weight, 1.0 / layer.experts);
+      }
+    }
+    shape.attention_bytes += layer.projections.bytes;
+    shape.expert_bytes += layer.experts * layer.expert.bytes;
+
+    const auto same = std::ranges::find(shape.groups, layer, &LayerGroup::shape);
+    if (same == shape.groups.end() || &spec == &model.layers.back()) {
+      shape.groups.push_back({layer, 1});
+    } else {
+      ++same->count;
+    }
+  }
+  add(shape.head, model.head ? *model.head : model.embedding);
+  MatrixSize embedding;
+  if (model.head) add(embedding, model.embedding);
+  shape.attention_bytes += shape.head.bytes + embedding.bytes;
+  return shape;
+}
+
+ModelShape shape_as_stored(const ModelSpec& model, const Checkpoint& checkpoint) {
+  std::map<DType, int64_t> values;
+  ModelShape shape = measure_spec(model, [&](const Weight& weight) {
+    const DType dtype = checkpoint.find(weight).dtype;
+    values[dtype] += weight.rows * weight.cols;
+    return value_bytes(dtype);
+  });
+  shape.dtype = std::ranges::max_element(values, {}, [](const auto& entry) { return entry.second; })->first;
+  shape.format = format_name(*shape.dtype);
+  return shape;
+}
+
+ModelShape shape_of_config(const Json& config, const std::optional<std::string>& format) {
+  const ModelSpec model = describe_config(config);
+  if (format) return shape_of(model, *format);
+  const Settings settings("config.json", config);
+  const std::string key = settings.has("dtype") ? "dtype" : "torch_dtype";
+  const std::map<std::string, std::string> formats{
+      {"bfloat16", "bf16"}, {"float16", "f16"}, {"float32", "f32"}};
+  const auto found = formats.find(settings.text(key, "bfloat16"));
+  if (found == formats.end()) settings.reject(key, "that format is unknown; choose one with --weights");
+  return shape_of(model, found->second);
+}
+
+bool is_gguf(const fs::path& path) {
+  if (fs::is_directory(path)) return !is_listed(path / "config.json");
+  return lowercase(path.extension().string()) != ".json";
+}
+
+}  // namespace
+
+std::vector<std::string> weight_formats() {
+  std::vector<std::string> names{kFp8};
+  for (const DTypeInfo& type : kDTypes) names.push_back(format_name(type.dtype));
+  return names;
+}
+
+ModelShape shape_of(const ModelSpec& model, const std::string& format) {
+  const std::optional<DType> dtype = dtype_named(format);
+  if (!dtype && format != kFp8) fail("the weight format '{}' is unknown", format);
+  ModelShape shape = measure_spec(model, [&](const Weight&) { return dtype ? value_bytes(*dtype) : 1; });
+  shape.format = format;
+  shape.dtype = dtype;
+  return shape;
+}
+
+ModelShape read_model_shape(const std::string& model, const std::optional<std::string>& format) {
+  // Thrown to end a download once the configuration has come.
+  struct Previewed {
+    ModelShape shape;
+  };
+  const auto approve = [&](const ModelPreview& preview) {
+    if (preview.config == nullptr) {
+      fail("{}: a GGUF repository has no config.json; name the original model, with --weights for the format",
+           model);
+    }
+    throw Previewed{shape_of_config(*preview.config, format)};
+  };
+  fs::path path;
+  try {
+    path = locate_model(model, {approve, [](const DownloadProgress&) {}});
+  } catch (const Previewed& previewed) {
+    return previewed.shape;
+  }
+  if (is_gguf(path)) {
+    const std::unique_ptr<Checkpoint> checkpoint = open_checkpoint(path);
+    const ModelSpec spec = describe_model(*checkpoint);
+    return format ? shape_of(spec, *format) : shape_as_stored(spec, *checkpoint);
+  }
+  if (fs::is_directory(path)) path /= "config.json";
+  return shape_of_config(parse_json_object(read_side_file(path), path.string()), format);
+}
+
+}  // namespace cleave::planner
