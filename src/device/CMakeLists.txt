@@ -1,7 +1,9 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp ref/*.cpp cpu/*.cpp)
 add_library(cleave_device STATIC ${sources})
 target_link_libraries(cleave_device PUBLIC cleave_plan)
-target_compile_options(cleave_device PRIVATE $<$<NOT:$<BOOL:${CLEAVE_SANITIZE}>>:-O3>)
+if(NOT CLEAVE_SANITIZE)
+  target_compile_options(cleave_device PRIVATE -O3)
+endif()
 
 # The same kernel sources, compiled once per instruction set. Only the chosen set ever runs.
 function(cleave_kernels name)
