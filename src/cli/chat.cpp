@@ -17,8 +17,8 @@ using chat::Console;
 
 constexpr std::chrono::milliseconds kInterruptCheck{50};
 constexpr const char* kHelp =
-    "/clear starts over and /exit leaves. Ctrl-C stops an answer. Put several lines between two lines of "
-    "\"\"\".";
+    "/clear starts over, /exit leaves, and Ctrl-C stops an answer.\n"
+    R"(To send several lines, put them between two lines of """.)";
 
 struct Answer {
   std::string text;
@@ -128,7 +128,7 @@ class ChatCommand final : public Command {
     } else if (command == "/help") {
       Console::note(kHelp);
     } else {
-      fail("There is no command {}. {}", command, kHelp);
+      fail("There is no command {}.\n{}", command, kHelp);
     }
   }
 

@@ -9,7 +9,9 @@ import pytest
 from loopback import cleave, closed_port, command_environment
 from mock_hub import REPOSITORY, mock_hub
 from scripted_model import CONFIG, model_files, write_model
-from server import BINARY
+from server import BINARY, serve
+from tiny_gguf import write_gguf
+from tiny_models import tiny_model
 
 WEIGHTS = "model.safetensors"
 FOLDER = "models--acme--tiny"
@@ -131,6 +133,15 @@ def test_picks_gguf_files(hub, cache, files, quant, expected):
     assert opened in fails(REPOSITORY + quant)
     assert hub.downloaded() == expected
     assert opened in fails(REPOSITORY + quant, HF_HUB_OFFLINE=1)
+
+
+def test_serves_a_split_gguf_model(hub, tmp_path):
+    write_gguf(tmp_path / "tiny-F32.gguf", tiny_model(), tensors_per_part=11)
+    hub.files = {f"F32/{part.name}": part.read_bytes() for part in tmp_path.glob("*.gguf")}
+    with serve(f"{REPOSITORY}:f32") as server:
+        reply = server.post("/v1/completions", prompt=[5, 6], max_tokens=3, ignore_eos=True)
+    assert reply["usage"]["completion_tokens"] == 3
+    assert len(hub.downloads) == len(hub.files) > 1
 
 
 @pytest.mark.parametrize(
