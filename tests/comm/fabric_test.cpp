@@ -230,6 +230,28 @@ TEST_P(Links, OutliveAPeerKilledAtAnyMomentAndLeakNothing) {
   EXPECT_EQ(open_descriptors().size(), descriptors);
 }
 
+// Which end's connection wins depends on their ports, hence the rounds.
+TEST_P(Links, OutliveAPeerKilledWhileBothConnect) {
+  for (int round = 0; round < 10; ++round) {
+    const Child victim([](Child& self) {
+      const auto fabric = new_fabric();
+      const auto link = meet(*fabric, self);
+      fabric->wait(2ms);
+      self.tell("connecting");
+      self.hear();
+    });
+    const auto fabric = new_fabric();
+    const auto link = fabric->open(kKey, kLoopback);
+    const std::string address = victim.hear();
+    victim.tell(link->address());
+    victim.hear();
+    link->connect(address);
+    victim.kill();
+    run_until(*fabric, [&] { return link->state() == LinkState::broken; });
+    EXPECT_SAYS(link->failure(), "peer");
+  }
+}
+
 TEST_P(Links, WorkBesideAFrozenPeerAndResumeWithIt) {
   const Child sleeper(echo);
   const Child other(echo);
@@ -416,13 +438,15 @@ TEST(Fabric, LeavesLibcUnpatched) {
   const auto fabric = make_fabric({kLoopback, true});
   const Pair pair(*fabric);
   std::ifstream maps("/proc/self/smaps");
-  std::string line;
-  while (std::getline(maps, line) &&
-         !(line.find("r-xp") != line.npos && line.find("/libc.so") != line.npos)) {
+  int mappings = 0;
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find("r-xp") == line.npos || line.find("/libc.so") == line.npos) continue;
+    ++mappings;
+    while (std::getline(maps, line) && !line.starts_with("Anonymous:")) {
+    }
+    EXPECT_SAYS(line, " 0 kB");  // a page of code that was written to is no longer the file's
   }
-  while (std::getline(maps, line) && !line.starts_with("Anonymous:")) {
-  }
-  EXPECT_SAYS(line, " 0 kB");  // a page of code that was written to is no longer the file's
+  EXPECT_GT(mappings, 0);
 }
 
 }  // namespace

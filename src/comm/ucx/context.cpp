@@ -141,6 +141,8 @@ UcxContext network_context(const SocketAddress& host) {
           {"NET_DEVICES", interface + rdma},
           {"AF_PRIO", host.family() == AF_INET6 ? "inet6" : "inet"},
           {"CONN_NB", "y"},
+          // In a batch of events, UCX aborts if one closes the socket that the next is about.
+          {"MAX_POLL", "1"},
           {"PUT_ENABLE", "n"},
           {"TX_SEG_SIZE", "128k"},
           {"RX_SEG_SIZE", "128k"},
