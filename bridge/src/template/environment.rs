@@ -32,8 +32,14 @@ const FILTERS: [(&str, Filter); 10] = [
             value.get_attr("items")
         }
     }),
-    ("trim", |state, marks, value, arguments| as_method(state, marks, value, "strip", arguments)),
-    ("replace", |state, marks, value, arguments| as_method(state, marks, value, "replace", arguments)),
+    ("trim", |state, marks, value, arguments| {
+        let text = as_string(state, marks, value, &[])?;
+        strings::call_method(state, marks, &text, "strip", arguments)
+    }),
+    ("replace", |state, marks, value, arguments| {
+        let text = as_string(state, marks, value, &[])?;
+        strings::call_method(state, marks, &text, "replace", arguments)
+    }),
     (CONCATENATE, |state, marks, left, right| {
         Ok([to_str(state, marks, left)?, to_str(state, marks, &right[0])?].concat().into())
     }),
@@ -145,17 +151,6 @@ fn join(state: &mut State, marks: &Marks, value: &Value, options: &[Value]) -> R
 
 fn as_string(state: &mut State, marks: &Marks, value: &Value, _: &[Value]) -> Result<Value, Error> {
     Ok(if value.kind() == ValueKind::String { value.clone() } else { to_str(state, marks, value)?.into() })
-}
-
-fn as_method(
-    state: &mut State,
-    marks: &Marks,
-    value: &Value,
-    name: &str,
-    arguments: &[Value],
-) -> Result<Value, Error> {
-    let text = as_string(state, marks, value, &[])?;
-    strings::call_method(state, marks, &text, name, arguments)
 }
 
 /// In Jinja, text that is added to the result of `| safe` is escaped for HTML, even with auto-escaping off.
