@@ -78,7 +78,7 @@ style:
 
 tidy: build-tests
 	@scripts/setup.sh lint
-	cargo clippy --manifest-path bridge/Cargo.toml --target-dir $(out)/cargo --release --locked -- -D warnings
+	cargo clippy --manifest-path bridge/Cargo.toml --target-dir $(out)/clippy --release --locked -- -D warnings
 	@scripts/clang-tidy.sh $(out) $(JOBS) $(filter %.cpp,$(FILES))
 
 format:

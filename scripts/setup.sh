@@ -92,4 +92,4 @@ if [[ $(grep -scxE 'ID=debian|VERSION_ID="12"' /etc/os-release) != 2 ]]; then
 fi
 install_missing || give_up "apt could not install them, for the reason above."
 find_missing
-((${#missing[@]} == 0)) || give_up "They are installed, but other versions on PATH come first."
+((${#missing[@]} == 0)) || give_up "They are installed but do not work; other versions on PATH may come first."
