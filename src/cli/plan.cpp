@@ -45,6 +45,8 @@ class PlanCommand final : public Command {
                      kMaxWorkers),
         choice_flag("--micro-batches", "Of each step; auto considers both", micro_batches_,
                     {"auto", "1", "2"}),
+        choice_flag("--wire-format", "How hidden states travel to the experts", wire_format_,
+                    {"exact", "fp8"}),
         switch_flag("--lockstep", "Model a server whose attention workers step in unison; Cleave's do not",
                     question_.lockstep),
         integer_flag("--max-num-seqs", "Most sequences in one step", workload.max_num_seqs, 1, kMaxBatch),
@@ -70,6 +72,7 @@ class PlanCommand final : public Command {
 
   int run() override {
     if (latency_ms_) question_.token_seconds = *latency_ms_ / 1e3;
+    question_.fp8_wire = wire_format_ == "fp8";
     if (micro_batches_ != "auto") question_.micro_batches = std::stoi(micro_batches_);
     const std::optional<std::string> format = weights_ == "auto" ? std::nullopt : std::optional(weights_);
     // A configuration alone cannot be served, nor can a model in a format other than its own.
@@ -142,6 +145,7 @@ class PlanCommand final : public Command {
   Question question_;
   std::optional<double> latency_ms_;
   std::string micro_batches_ = "auto";
+  std::string wire_format_ = "exact";
   std::string file_;
   std::optional<int> machines_, threads_, accelerators_;
   std::optional<uint64_t> memory_;

@@ -29,6 +29,7 @@ std::string serve_command(const Report& report, const Candidate& candidate) {
   if (candidate.attention_workers > 0) {
     command += fmt::format(" --attention-workers {} --expert-workers {} --micro-batches {}",
                            candidate.attention_workers, candidate.expert_workers, candidate.micro_batches);
+    if (report.question.fp8_wire) command += " --wire-format fp8";
     if (!report.hardware.is_local()) command += " --ray ADDRESS";
   }
   if (report.hardware.is_local()) command += fmt::format(" --threads {}", report.hardware.machines.cores);
@@ -176,7 +177,7 @@ std::string as_table(const Report& report) {
   } else if (chosen.servers > 1) {
     text += "Run it on each machine, and share the requests among them.\n";
   } else if (chosen.attention_workers > 0 && !report.hardware.is_local()) {
-    text += "Without Ray, add each other machine with `cleave worker --join ADDRESS`.\n";
+    text += "Without Ray, give --cluster-listen and add each other machine with `cleave worker --join`.\n";
   }
   return text;
 }

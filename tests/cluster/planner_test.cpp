@@ -54,6 +54,13 @@ TEST(StepTime, OneRowReadsItsExpertsAndCrossesTheLinkTwiceALayer) {
                kLayers * (kAttention + 4 * kExpert + 2e-3));
 }
 
+TEST(StepTime, ARowTravelsOnceEachWayToOneWorker) {
+  Deployment deployment = split(1, 1, 1, {0, 1e3});
+  EXPECT_CLOSE(seconds(small_model(), deployment, 1), kLayers * (4096 + 4096) / 1e3);
+  deployment.fp8_wire = true;
+  EXPECT_CLOSE(seconds(small_model(), deployment, 1), kLayers * (1056 + 4096) / 1e3);
+}
+
 // MegaScale-Infer's formula: Ta + Te + 2 Tc + max(Ta, Te) (m L - 1).
 TEST(StepTime, PingPongFollowsThePublishedFormula) {
   EXPECT_CLOSE(seconds(small_model(1, 1), split(1, 1, 2, {2e-5, 1e18}), 2),

@@ -91,7 +91,7 @@ def test_the_documented_predictions_are_what_the_planner_says():
     ]:
         words = [config, "--hardware", RACK, "--weights", "fp8", "--decode-only", "--input-len", context]
         words += ["--output-len", 16, "--attention-workers", attention, "--expert-workers", 4]
-        answer = plan(*words, "--micro-batches", 2, "--lockstep")
+        answer = plan(*words, "--micro-batches", 2, "--wire-format", "fp8", "--lockstep")
         split, unsplit = answer["splits"][0], answer["unsplit"]
         rates = [side["output_tokens_per_second_per_processor"] for side in (unsplit, split)]
         assert f"| {rates[0]:.0f} → {rates[1]:.0f} | **{split['gain']:.2f}** |" in page

@@ -133,7 +133,8 @@ class Planner {
                           .attention_side = hardware_.machines,
                           .expert_side = expert_side_,
                           .share_machine = hardware_.is_local(),
-                          .link = hardware_.link()};
+                          .link = hardware_.link(),
+                          .fp8_wire = question_.fp8_wire};
     Candidate candidate{attention, experts};
     const double own = model_.attention_bytes + kWorkingBytes;
     const double share = expert_share(experts) + kWorkingBytes;

@@ -18,6 +18,7 @@ struct Question {
   std::optional<int> expert_workers;
   std::optional<int> micro_batches;
   bool lockstep = false;
+  bool fp8_wire = false;
 };
 
 struct Candidate {

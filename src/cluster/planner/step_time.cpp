@@ -8,6 +8,8 @@
 namespace cleave::planner {
 namespace {
 
+constexpr double kFp8WireBytes = 1 + 1.0 / 32;  // with its part of a scale
+
 // How many standard deviations the largest of so many normal samples lies above their mean.
 double expected_maximum(double samples) {
   return samples > 1 ? std::max(0.0, std::sqrt(2 * std::log(samples)) - 0.62) : 0;
@@ -99,8 +101,9 @@ class Step {
     double returned = layer.top_k;
     for (int call = 1; call < layer.top_k && call < 64; ++call) returned -= std::pow(hosts, -call);
     if (hosts == 1) reached = returned = 1;
-    const double bytes = rows * model_.hidden_size * sizeof(float);
-    return {bytes * reached, bytes * returned};
+    const double values = rows * model_.hidden_size;
+    return {values * reached * (deployment_.fp8_wire ? kFp8WireBytes : sizeof(float)),
+            values * returned * sizeof(float)};
   }
 
   // Of one micro-batch.
@@ -158,9 +161,12 @@ StepTime time_on_one_machine(const Step& step, const Deployment& deployment, int
   const Machines& machine = deployment.attention_side;
   const double cores = machine.cores;
   const int experts = deployment.expert_workers;
-  const double attention_threads = std::max(1, machine.cores / (deployment.attention_workers + experts));
-  const double expert_threads =
-      std::max(1.0, (cores - deployment.attention_workers * attention_threads) / experts);
+  // Threads that are left over go one to a worker, expert workers first.
+  const int workers = deployment.attention_workers + experts;
+  const int each = std::max(1, machine.cores / workers);
+  const double left = std::max(0, machine.cores - each * workers);
+  const double expert_threads = each + std::min(1.0, left / experts);
+  const double attention_threads = each + std::max(0.0, left - experts) / deployment.attention_workers;
   const Demand alone = step.demand(machine.rates_of(attention_threads), machine.rates_of(expert_threads));
   const Demand whole = step.demand(machine.rates, machine.rates);
   const StepTime time = time_of(alone);

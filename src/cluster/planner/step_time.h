@@ -21,6 +21,7 @@ struct Deployment {
   Machines expert_side;
   bool share_machine = false;  // all workers are on one `attention_side` machine
   LinkSpeed link;
+  bool fp8_wire = false;  // for the rows that go to the experts
 };
 
 // Consecutive tokens of one sequence.
