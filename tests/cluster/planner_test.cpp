@@ -115,6 +115,19 @@ TEST(Simulate, ALoneStreamTakesOneStepAToken) {
   }
 }
 
+TEST(Simulate, SkippingStepsOfLongAnswersChangesLittle) {
+  const ModelShape model = small_model();
+  const Deployment deployment = split(1, 1, 1);
+  const auto outcome = [&](int output_len) {
+    const Workload workload{.input_len = 400, .output_len = output_len, .max_num_batched_tokens = 16};
+    return simulate({model, deployment, workload, uint64_t{1} << 30, 6});
+  };
+  const Outcome whole = outcome(256);
+  const Outcome skipping = outcome(257);
+  EXPECT_CLOSE(skipping.tokens_per_second, whole.tokens_per_second);
+  EXPECT_CLOSE(skipping.token_seconds, whole.token_seconds);
+}
+
 TEST(Simulate, RequestsQueueForTheCache) {
   const ModelShape model = small_model();
   const Deployment deployment = split(1, 1, 1);
