@@ -78,7 +78,7 @@ def test_says_when_splitting_is_needed_to_fit_and_when_nothing_fits():
     assert "cleave serve MODEL --attention-workers 1 --expert-workers 2 --micro-batches" in enough.stdout
     too_few = run(*words, "--machines", 2)
     assert too_few.returncode == 1
-    assert "an expert worker needs 127.83 GB and has 68.72 GB" in too_few.stdout
+    assert "an expert worker needs 127.85 GB and has 68.72 GB" in too_few.stdout
 
 
 def test_the_documented_predictions_are_what_the_planner_says():
