@@ -3,3 +3,8 @@ find_package(OpenSSL REQUIRED)
 
 cleave_layer(http cleave_engine)
 target_link_libraries(cleave_http PRIVATE Boost::headers OpenSSL::Crypto)
+
+# GCC warns of every fence in Asio, although mutexes order all that we pass through it.
+if(CLEAVE_SANITIZE STREQUAL thread)
+  target_compile_options(cleave_http PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+endif()

@@ -1,4 +1,4 @@
-// The first byte picks a route, and the rest is its body; or, for one value, a whole HTTP request.
+// The first byte picks a route, and the rest goes in its body; or, for one value, a whole HTTP request.
 // Whatever it holds, the response is not a server error, and is valid JSON or events of it.
 #include <array>
 #include <cstdlib>
@@ -12,21 +12,28 @@
 namespace cleave::http {
 namespace {
 
-// So that mutations start from requests that reach the engine: a later duplicate key wins.
-constexpr std::array<std::pair<const char*, const char*>, 8> kOpenings{{
-    {"/v1/chat/completions", ""},
-    {"/v1/chat/completions", R"({"messages":[{"role":"user","content":"a"}])"},
-    {"/v1/chat/completions", R"({"messages":[{"role":"assistant")"},
-    {"/v1/completions", ""},
-    {"/v1/completions", R"({"prompt":"a")"},
-    {"/v1/completions", R"({"echo":true,"logprobs":2,"prompt":[1])"},
-    {"/tokenize", "{"},
-    {"/detokenize", R"({"tokens":[)"},
+struct Frame {
+  const char* path;
+  const char* before;
+  const char* after;
+};
+
+// So that mutations start from requests that reach the engine. Of two equal keys, the later one wins.
+constexpr std::array<Frame, 8> kFrames{{
+    {"/v1/chat/completions", R"({"messages":[{"role":"user","content":"a"}])", "}"},
+    {"/v1/chat/completions", R"({"stream":true,"logprobs":true,"messages":[{"role":"assistant")", "}]}"},
+    {"/v1/completions", "", ""},
+    {"/v1/completions", R"({"prompt":"a")", "}"},
+    {"/v1/completions", R"({"echo":true,"logprobs":2,"prompt":")", R"("})"},
+    {"/v1/completions", R"({"stream":true,"echo":true,"logprobs":2,"prompt":[1])", "}"},
+    {"/tokenize", R"({"content":"a")", "}"},
+    {"/detokenize", R"({"tokens":[)", "]}"},
 }};
 
 std::optional<HttpRequest> read_request(size_t kind, std::string input) {
-  if (kind < kOpenings.size()) {
-    return HttpRequest{"POST", kOpenings.at(kind).first, {}, kOpenings.at(kind).second + input};
+  if (kind < kFrames.size()) {
+    const Frame& frame = kFrames.at(kind);
+    return HttpRequest{"POST", frame.path, {}, frame.before + input + frame.after};
   }
   const TransportLimits limits{.head_bytes = 1024, .body_bytes = 2048};
   RequestParser parser(limits);
@@ -63,8 +70,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace cleave::http;
   if (size == 0) return 0;
   cleave::log::set_level(cleave::log::Level::error);
-  if (const auto request =
-          read_request(data[0] % (kOpenings.size() + 1), std::string(data + 1, data + size))) {
+  if (const auto request = read_request(data[0] % (kFrames.size() + 1), std::string(data + 1, data + size))) {
     check(*request);
   }
   return 0;

@@ -51,7 +51,7 @@ class TestClient {
       searched = received_.size() - std::min(received_.size(), marker.size());
       if (!receive()) fail("the server closed before '{}', after: {}", marker, received_.substr(0, 500));
     }
-    const std::string text = received_.substr(0, received_.find(marker, searched) + marker.size());
+    std::string text = received_.substr(0, received_.find(marker, searched) + marker.size());
     received_.erase(0, text.size());
     return text;
   }

@@ -125,6 +125,7 @@ std::vector<Field> split_batch(const Field& prompt, int n) {
                   kMaxSequences);
   }
   std::vector<Field> batch;
+  batch.reserve(prompt.length());
   for (size_t i = 0; i < prompt.length(); ++i) batch.push_back(prompt.at(i).required());
   return batch;
 }

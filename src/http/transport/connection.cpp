@@ -1,5 +1,7 @@
 #include "http/transport/connection.h"
 
+#include <malloc.h>
+
 #include <boost/asio/post.hpp>
 #include <ctime>
 #include <utility>
@@ -11,6 +13,8 @@ namespace {
 
 using boost::system::error_code;
 
+constexpr size_t kTrimAfterBytes = size_t{1} << 20;
+
 HttpError no_room() {
   return {503, "the server holds too many large requests and responses; try again shortly", "overloaded"};
 }
@@ -21,6 +25,16 @@ std::string current_date() {
   std::array<char, 32> text{};
   return {text.data(),
           std::strftime(text.data(), text.size(), "%a, %d %b %Y %T GMT", gmtime_r(&now, &parts))};
+}
+
+template <class Result>
+std::optional<Result> attempt(const std::function<Result()>& work) {
+  try {
+    return work();
+  } catch (const std::exception& error) {
+    log::error("Cannot make a response: {}", error.what());
+    return std::nullopt;
+  }
 }
 
 // Assigning an empty string would keep the memory.
@@ -182,13 +196,7 @@ bool Connection::screen(const RequestParser& parser) {
 template <class Result>
 void Connection::offload(TaskQueue& queue, std::function<Result()> work, void (Connection::*done)(Result)) {
   queue.post([weak = weak_from_this(), executor = executor_, work = std::move(work), done] {
-    std::optional<Result> result;
-    try {
-      result = work();
-    } catch (const std::exception& error) {
-      log::error("Cannot make a response: {}", error.what());
-    }
-    boost::asio::post(executor, [weak, done, result = std::move(result)]() mutable {
+    boost::asio::post(executor, [weak, done, result = attempt(work)]() mutable {
       const std::shared_ptr<Connection> self = weak.lock();
       if (!self) return;
       if (!result) return self->close();
@@ -210,6 +218,8 @@ void Connection::handle(std::string body) {
         return wanted ? call_handler(handler, *wanted) : HttpResponse();
       },
       &Connection::on_handled);
+  // Parsing takes many times the body's size, in pieces that malloc would keep for good.
+  if (held_bytes_ > kTrimAfterBytes) commons_.large_tasks.post([] { malloc_trim(0); });
 }
 
 void Connection::on_handled(HttpResponse response) {
@@ -237,13 +247,18 @@ void Connection::respond(HttpResponse response) {
 
 void Connection::pump() {
   if (phase_ != Phase::producing || exchange_->taking || !writing_.empty()) return;
-  const std::shared_ptr<Producer> producer = exchange_->response.producer;
-  const Producer::Ready ready = producer->ready();
-  if (ready == Producer::Ready::little) on_part(producer->take());
+  const Producer::Ready ready = exchange_->response.producer->ready();
+  if (ready == Producer::Ready::nothing) return;
+  std::function<Producer::Part()> take = [producer = exchange_->response.producer] {
+    return producer->take();
+  };
   if (ready == Producer::Ready::much) {
     exchange_->taking = true;
-    offload<Producer::Part>(
-        commons_.small_tasks, [producer] { return producer->take(); }, &Connection::on_part);
+    offload(commons_.small_tasks, std::move(take), &Connection::on_part);
+  } else if (std::optional<Producer::Part> part = attempt(take)) {
+    on_part(std::move(*part));
+  } else {
+    close();
   }
 }
 
@@ -292,7 +307,11 @@ void Connection::send_whole(std::string body) {
 }
 
 void Connection::send(std::string bytes) {
-  unsent_ = unsent_.empty() ? std::move(bytes) : std::move(unsent_) + bytes;
+  if (unsent_.empty()) {
+    unsent_ = std::move(bytes);
+  } else {
+    unsent_ += bytes;
+  }
   write();
 }
 
