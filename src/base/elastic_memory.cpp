@@ -25,11 +25,19 @@ ElasticMemory::ElasticMemory(size_t bytes) : size_(std::max<size_t>(bytes, 1)) {
 
 ElasticMemory::~ElasticMemory() { munmap(data_, size_); }
 
-void ElasticMemory::release(size_t offset, size_t bytes) {
+void ElasticMemory::release(size_t offset, size_t bytes) { advise(offset, bytes, MADV_DONTNEED); }
+
+void ElasticMemory::retire(size_t offset, size_t bytes) {
+  // Or the system would in time fill the hole again, to make a huge page of it and its neighbours.
+  advise(offset, bytes, MADV_NOHUGEPAGE);
+  release(offset, bytes);
+}
+
+void ElasticMemory::advise(size_t offset, size_t bytes, int advice) {
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   const size_t begin = round_up(offset, page);
   const size_t end = (offset + bytes) / page * page;
-  if (begin < end) madvise(data_ + begin, end - begin, MADV_DONTNEED);
+  if (begin < end) madvise(data_ + begin, end - begin, advice);
 }
 
 }  // namespace cleave

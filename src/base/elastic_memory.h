@@ -18,7 +18,12 @@ class ElasticMemory {
   // Returns the system pages that lie wholly inside this part. Its contents become unspecified.
   void release(size_t offset, size_t bytes);
 
+  // The same, for a part that is never used again.
+  void retire(size_t offset, size_t bytes);
+
  private:
+  void advise(size_t offset, size_t bytes, int advice);
+
   std::byte* data_;
   size_t size_;
 };
