@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <utility>
 
 #include "scheduler/bisect.h"
 
@@ -79,7 +80,8 @@ bool Batch::add_chunk(Sequence& sequence, int tokens) {
               .sample = sequence.samples(tokens)};
   if (!cache_.extend(sequence.state, history, sequence.start.prompt_tokens)) return false;
 
-  chunk.pages = sequence.state.pages;
+  chunk.pages = std::exchange(sequence.state.planned_pages, {});
+  if (chunk.pages.empty()) chunk.pages = sequence.state.pages;
   if (!sequence.known_to_worker) chunk.start = std::make_shared<const SequenceStart>(sequence.start);
   sequence.known_to_worker = true;
   sequence.reached = std::max(sequence.reached, sequence.state.position);

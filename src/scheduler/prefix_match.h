@@ -10,9 +10,10 @@ namespace cleave {
 // Where a sequence has got to, and the state that it holds.
 struct SequenceState {
   int position = 0;
-  std::vector<PrefixNode*> path;           // its scope's root, then the node of each full block
-  std::vector<std::vector<PageId>> pages;  // as in a Chunk
-  int fork = 0;                            // where it parts from cached tokens that lacked a checkpoint
+  std::vector<PrefixNode*> path;                   // its scope's root, then the node of each full block
+  std::vector<std::vector<PageId>> pages;          // as in a Chunk
+  std::vector<std::vector<PageId>> planned_pages;  // the next chunk's copy, if it was made ahead
+  int fork = 0;  // where it parts from cached tokens that lacked a checkpoint
 };
 
 // The longest position that every kind of state can restore.

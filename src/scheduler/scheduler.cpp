@@ -54,6 +54,7 @@ bool Scheduler::has_work() const { return !sequences_.empty() || !ended_.empty()
 const StepPlan& Scheduler::plan(Seconds now) {
   now_ = now;
   plan_ = {};
+  settled_ = false;
   waiting_.promote_overdue(now);
   make_room();
   admit();
@@ -63,11 +64,28 @@ const StepPlan& Scheduler::plan(Seconds now) {
   return plan_;
 }
 
+void Scheduler::settle() {
+  for (const Chunk& chunk : plan_.chunks) cache_.settle(sequences_.at(chunk.sequence).state, chunk.position);
+  cache_.finish_step();
+  settled_ = true;
+}
+
+void Scheduler::plan_ahead() {
+  if (settled_) return;
+  settle();
+  for (const Chunk& chunk : plan_.chunks) {
+    Sequence& sequence = sequences_.at(chunk.sequence);
+    const int length = sequence.length() + 1;
+    if (chunk.sample && length < sequence.max_length && cache_.reserve(sequence.state, length)) {
+      sequence.state.planned_pages = sequence.state.pages;
+    }
+  }
+}
+
 std::vector<Progress> Scheduler::complete(StepResult result, Seconds now) {
   if (!plan_.chunks.empty()) costs_.observe(load_, now - now_);
   now_ = now;
-  for (const Chunk& chunk : plan_.chunks) cache_.settle(sequences_.at(chunk.sequence).state, chunk.position);
-  cache_.finish_step();
+  if (!settled_) settle();
 
   std::vector<Progress> progress;
   for (size_t i = 0; i < plan_.chunks.size(); ++i) {
@@ -82,7 +100,7 @@ std::vector<Progress> Scheduler::complete(StepResult result, Seconds now) {
 std::vector<Progress> Scheduler::fail(const std::string& error) {
   // A worker that fails even a plan with no chunks is not asked again, or it would be asked forever.
   if (!plan_.chunks.empty()) ended_ = plan_.ended;
-  cache_.finish_step();
+  if (!std::exchange(settled_, true)) cache_.finish_step();
   std::vector<Progress> progress;
   for (const Chunk& chunk : plan_.chunks) {
     progress.push_back({.sequence = chunk.sequence, .ended = true, .error = error});

@@ -43,7 +43,8 @@ struct SchedulerStats {
 };
 
 // Decides what each step of one worker computes, and in which pages. It reads no clock and does no I/O:
-// the same calls give the same plans. Each plan is answered by `complete` or `fail` before any other call.
+// the same calls give the same plans. Each plan is answered by `complete` or `fail` before any other call but
+// `plan_ahead`.
 class Scheduler {
  public:
   explicit Scheduler(SchedulerOptions options);
@@ -58,16 +59,21 @@ class Scheduler {
   bool has_work() const;
 
   const StepPlan& plan(Seconds now);
+
+  // May be called while the step runs, any number of times. It does the part of the next plan that needs no
+  // result: the books of this step, and the pages and page tables of the streams that go on.
+  void plan_ahead();
+
   std::vector<Progress> complete(StepResult result, Seconds now);
 
   // The step's sequences end with the error. What it wrote is unknown, so all others start over.
   std::vector<Progress> fail(const std::string& error);
 
-  int seats() const { return options_.max_sequences; }
   SchedulerStats stats() const;
 
  private:
   uint64_t claim(const Sequence& sequence) const;
+  void settle();
   void make_room();
   void admit();
   void preempt_last();
@@ -91,6 +97,7 @@ class Scheduler {
   uint64_t claimed_bytes_ = 0;  // that running sequences need to compute what is left of their histories
   StepPlan plan_;
   StepLoad load_;
+  bool settled_ = true;
 };
 
 }  // namespace cleave

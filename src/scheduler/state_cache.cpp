@@ -82,11 +82,8 @@ int StateCache::chunk_end(const SequenceState& state, int end, int prompt_tokens
   return end;
 }
 
-bool StateCache::extend(SequenceState& state, Tokens tokens, int prompt_tokens) {
-  const int begin = state.position;
-  const auto end = static_cast<int>(tokens.size());
-  const int blocks = ceil_div(end, kPageTokens);
-  const auto wanted = [&](int kind) -> size_t { return is_slot(kind) ? 1 : blocks; };
+bool StateCache::reserve(SequenceState& state, int length) {
+  const auto wanted = [&](int kind) -> size_t { return is_slot(kind) ? 1 : ceil_div(length, kPageTokens); };
   uint64_t bytes = 0;
   for (int kind = 0; kind < kinds(); ++kind) {
     bytes += (wanted(kind) - state.pages[kind].size()) * spec_.kinds[kind].page_bytes;
@@ -95,6 +92,14 @@ bool StateCache::extend(SequenceState& state, Tokens tokens, int prompt_tokens) 
   for (int kind = 0; kind < kinds(); ++kind) {
     while (state.pages[kind].size() < wanted(kind)) state.pages[kind].push_back(pool_.allocate(kind));
   }
+  return true;
+}
+
+bool StateCache::extend(SequenceState& state, Tokens tokens, int prompt_tokens) {
+  const int begin = state.position;
+  const auto end = static_cast<int>(tokens.size());
+  const int blocks = ceil_div(end, kPageTokens);
+  if (!reserve(state, end)) return false;
 
   if (begin > 0 &&
       (begin % kCheckpointTokens == 0 || begin == state.fork || begin == last_resume_point(prompt_tokens))) {

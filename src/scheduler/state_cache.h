@@ -41,6 +41,9 @@ class StateCache {
   // Where a chunk that could run to `end` should stop instead, for a checkpoint to be taken.
   int chunk_end(const SequenceState& state, int end, int prompt_tokens) const;
 
+  // Gives the sequence pages for `length` tokens. False, with nothing changed, if there is no room.
+  bool reserve(SequenceState& state, int length);
+
   // Moves the sequence to the end of `tokens`, which the step being planned computes. False, with nothing
   // changed, if there is no room.
   bool extend(SequenceState& state, Tokens tokens, int prompt_tokens);

@@ -81,6 +81,7 @@ void Simulation::step(bool fails) {
   require(std::ssize(plan.chunks) <= options_.max_sequences, "a step has too many sequences");
   require(committed_bytes() <= options_.budget_bytes, "memory exceeds the budget");
 
+  if (step_tokens_.size() % 3 != 0) scheduler_.plan_ahead();
   std::vector<Progress> progress;
   if (fails) {
     progress = scheduler_.fail("failed");
