@@ -8,7 +8,7 @@ FUZZERS ?= $(patsubst tests/fuzz/%_fuzzer.cpp,%,$(wildcard tests/fuzz/*_fuzzer.c
 FUZZ_SECONDS ?= 60
 
 out := $(CLEAVE_BUILD_DIR)
-threaded_layers := base device comm worker engine http
+threaded_layers := base device comm worker cluster engine http
 memory_checks := -DCLEAVE_SANITIZE=address,undefined
 with_tools := tools=$$(scripts/python-env.sh tools) && PATH="$$tools/bin:$$PATH" &&
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 
 #include "blocks/experts.h"
@@ -9,10 +8,10 @@
 
 namespace cleave {
 
-// The side of a feed-forward block that stays beside attention: routing, and summing the experts' outputs.
+// The side of a feed-forward block that stays beside attention: it routes, and hands the rest to the experts.
 class Ffn {
  public:
-  Ffn(const FfnSpec& spec, WeightLoader& loader, std::unique_ptr<Experts> experts);
+  Ffn(const FfnSpec& spec, int layer, WeightLoader& loader, Experts& experts);
 
   // `in` stays untouched until wait() has returned.
   void submit(Device& device, Pass& pass, Rows in) const;
@@ -21,10 +20,11 @@ class Ffn {
   Rows wait(Device& device, Pass& pass) const;
 
  private:
+  int layer_;
   std::optional<Linear> router_;
   int top_k_ = 1;
   bool renormalize_ = false;
-  std::unique_ptr<Experts> experts_;
+  Experts& experts_;
 };
 
 }  // namespace cleave

@@ -16,6 +16,14 @@ StateClaim claim_state(StateSpec& state, const StateKind& wanted) {
   return claim;
 }
 
+StateSpec state_of(const ModelSpec& model) {
+  StateSpec state;
+  for (const LayerSpec& layer : model.layers) {
+    claim_state(state, std::visit([](const auto& mechanism) { return state_of(mechanism); }, layer.mixer));
+  }
+  return state;
+}
+
 std::unique_ptr<Mixer> load_mixer(const MixerSpec& spec, WeightLoader& loader, StateSpec& state) {
   return std::visit([&](const auto& mechanism) { return load_block(mechanism, loader, state); }, spec);
 }

@@ -18,6 +18,9 @@ struct StateClaim {
 // Adds `wanted.page_bytes` to the kind that retains state in the same way, or starts a new kind.
 StateClaim claim_state(StateSpec& state, const StateKind& wanted);
 
+// What the model's mixers will claim, without loading them.
+StateSpec state_of(const ModelSpec& model);
+
 // The part of a layer that lets tokens see each other. It alone has state.
 class Mixer {
  public:

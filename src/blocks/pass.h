@@ -3,6 +3,7 @@
 #include <array>
 #include <vector>
 
+#include "blocks/experts.h"
 #include "blocks/rotary_angles.h"
 #include "device/device.h"
 #include "plan/layout.h"
@@ -16,9 +17,10 @@ struct StateView {
   std::vector<SequenceRows> sequences;
 };
 
-// A batch on its way through the layers, with the working memory that all of them share.
+// A micro-batch on its way through the layers, with the working memory that all of them share.
 struct Pass {
   Layout layout;
+  int lane = 0;
   std::vector<int> positions;    // of each row
   std::vector<StateView> state;  // for each kind
   RotaryAngles angles;
@@ -26,9 +28,9 @@ struct Pass {
   std::array<Scratch, 4> mixer_scratch;
 
   // These live from an FFN's submit() to its wait().
+  ExpertBatch expert_batch;
   std::vector<ExpertCall> expert_calls;
-  Rows expert_weights, expert_outputs;
-  Scratch router_scratch, weight_scratch, output_scratch, sum_scratch;
+  Scratch router_scratch, weight_scratch, sum_scratch;
 };
 
 }  // namespace cleave

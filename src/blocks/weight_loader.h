@@ -36,6 +36,8 @@ class WeightLoader {
     return linear;
   }
 
+  Expert expert(const ExpertSpec& spec) { return {linear(spec.gate), linear(spec.up), linear(spec.down)}; }
+
   void finish() {
     device_.load(declared_);
     declared_.clear();

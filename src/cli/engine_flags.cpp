@@ -27,6 +27,13 @@ std::string read_template(const std::string& value) {
   return source;
 }
 
+}  // namespace
+
+Flag threads_flag(std::optional<int>& target) {
+  return integer_flag("--threads", "Compute threads; by default one for each usable core", target, 1,
+                      kMaxThreads);
+}
+
 Flag log_level_flag(std::string& target) {
   const std::vector<std::string> names{"debug", "info", "warning", "error"};
   Flag flag = choice_flag("--log-level", "The least severe messages to print", target, names);
@@ -36,8 +43,6 @@ Flag log_level_flag(std::string& target) {
   };
   return flag;
 }
-
-}  // namespace
 
 std::vector<Flag> EngineFlags::flags() {
   return {
@@ -58,8 +63,7 @@ std::vector<Flag> EngineFlags::flags() {
       choice_flag("--device", "Where the model runs", device_, {"auto", "cpu"}),
       choice_flag("--kernels", "Instruction set; auto is the best that this CPU has", options_.kernels,
                   {"auto", "avx512-bf16", "avx512", "avx2", "ref"}),
-      integer_flag("--threads", "Compute threads; by default one for each usable core", options_.threads, 1,
-                   kMaxThreads),
+      threads_flag(options_.threads),
       log_level_flag(log_level_),
   };
 }

@@ -23,4 +23,7 @@ class EngineFlags {
   std::string log_level_ = "info";
 };
 
+Flag threads_flag(std::optional<int>& target);
+Flag log_level_flag(std::string& target);
+
 }  // namespace cleave

@@ -25,6 +25,7 @@ struct Listed {
 std::vector<Listed> list_commands() {
   std::vector<Listed> commands;
   commands.push_back({"serve", "Serve a model over OpenAI's API", make_serve_command()});
+  commands.push_back({"worker", "Join a server as an attention or expert worker", make_worker_command()});
   commands.push_back({"chat", "Talk to a model in the terminal", make_chat_command()});
   commands.push_back({"bench", "Measure any server that speaks OpenAI's API", make_bench_command()});
   commands.push_back({"plan", "Predict whether and how to split a model", make_plan_command()});

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"
+#include "cli/split_flags.h"
 #include "http/api.h"
 #include "http/router.h"
 #include "http/transport/server.h"
@@ -55,6 +56,7 @@ class Serve final : public Command {
             text_flag("--host", "Address to listen on; 0.0.0.0 for other machines too", host_),
             integer_flag("--port", "Port to listen on; 0 picks a free one", port_, 0, 65535),
             list_flag("--api-key", "A key that requests must bear; repeat for several", guard_.api_keys),
+            text_flag("--admin-key", "The key for the routes under /admin", guard_.admin_key),
             list_flag("--allowed-origins", "A web origin whose pages may use the server, or *; repeatable",
                       guard_.allowed_origins),
             list_flag("--allowed-hosts", "A name by which the server is reached, or *; repeatable",
@@ -66,14 +68,17 @@ class Serve final : public Command {
             integer_flag("--shutdown-timeout", "Seconds that running requests get after SIGINT or SIGTERM",
                          shutdown_seconds_, 0),
         });
+    for (Flag& flag : split_flags_.flags()) flags.push_back(std::move(flag));
     return flags;
   }
 
   int run() override {
     catch_signals();
-    const EngineOptions options = engine_flags_.options();
+    EngineOptions options = engine_flags_.options();
+    options.split = split_flags_.options();
     if (served_name_.empty()) served_name_ = options.model;
     const bool loopback = http::is_loopback(host_);
+    guard_.loopback = loopback;
     guard_.check_host = loopback || !guard_.allowed_hosts.empty();
     guard_.allowed_hosts.push_back(host_);
 
@@ -86,7 +91,8 @@ class Serve final : public Command {
     }
     engine = load_engine(options, served_name_);
     stop_gently = true;
-    router.open(http::make_routes({*engine, served_name_, options.model, parse_control_tokens_}));
+    router.open(http::make_routes({*engine, served_name_, options.model, parse_control_tokens_}),
+                [&engine] { return engine->unavailable(); });
     announce(*engine, server.port());
 
     wait_for_signal();
@@ -113,6 +119,7 @@ class Serve final : public Command {
   }
 
   EngineFlags engine_flags_;
+  SplitFlags split_flags_;
   std::string host_ = "127.0.0.1";
   int port_ = 8000;
   http::GuardOptions guard_;

@@ -115,12 +115,16 @@ class Device {
   virtual void run_experts(Rows in, std::span<const Expert> experts, std::span<const ExpertCall> calls,
                            Rows out) = 0;
 
-  // Each row of `out` is the weighted sum of its weights.width parts, added in their order.
-  virtual void combine(Rows parts, Rows weights, Rows out) = 0;
+  // Row r of `out` is the sum of the terms from ends[r - 1] to ends[r], added in their order. A sum that goes
+  // on from an earlier one, as a first term of weight 1, has the same bits as the two done at once.
+  virtual void combine(std::span<const Term> terms, std::span<const int32_t> ends, Rows out) = 0;
 };
 
 // The back ends that this CPU can run, fastest first.
 std::vector<std::string> available_kernels();
+
+// The fastest for "auto". Throws if this CPU cannot run what is asked for.
+std::string choose_kernels(const std::string& wanted);
 
 std::unique_ptr<Device> make_device(const std::string& kernels, ThreadPool& pool);
 

@@ -20,6 +20,11 @@ struct Rows {
   Rows split(int part_width) const { return {data, count * (width / part_width), part_width}; }
 };
 
+struct Term {
+  const float* row;
+  float weight;
+};
+
 // Working memory that grows to the largest size asked of it. Growing loses its contents.
 class Scratch {
  public:

@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "device/cpu/cpu_device.h"
 #include "device/device.h"
@@ -36,12 +38,19 @@ std::vector<std::string> available_kernels() {
   return names;
 }
 
+std::string choose_kernels(const std::string& wanted) {
+  const std::vector<std::string> names = available_kernels();
+  if (wanted == "auto") return names.front();
+  if (std::ranges::find(names, wanted) != names.end()) return wanted;
+  fail("kernels \"{}\" cannot run on this CPU, which has: {}", wanted, fmt::join(names, ", "));
+}
+
 std::unique_ptr<Device> make_device(const std::string& kernels, ThreadPool& pool) {
-  if (kernels == "ref") return ref::make_device(pool);
+  const std::string chosen = choose_kernels(kernels);
   for (const Backend& backend : vector_backends()) {
-    if (backend.name == kernels) return cpu::make_device(backend.kernels(), pool);
+    if (backend.name == chosen) return cpu::make_device(backend.kernels(), pool);
   }
-  fail("kernels \"{}\" cannot run on this CPU, which has: {}", kernels, fmt::join(available_kernels(), ", "));
+  return ref::make_device(pool);
 }
 
 }  // namespace cleave

@@ -29,13 +29,12 @@ void check_weights_fit(uint64_t weight_bytes, uint64_t available_bytes) {
       size(weight_bytes), size(kWorkingBytes), size(available_bytes));
 }
 
-uint64_t cache_budget(const EngineOptions& options, uint64_t weight_bytes, uint64_t available_bytes) {
-  const uint64_t left = available_bytes - weight_bytes;
-  const uint64_t budget = options.kv_cache_memory.value_or(left / 2);
-  if (budget > left) {
+uint64_t cache_budget(const EngineOptions& options, uint64_t left_bytes) {
+  const uint64_t budget = options.kv_cache_memory.value_or(left_bytes / 2);
+  if (budget > left_bytes) {
     log::warning(
         "--kv-cache-memory is {}, but the weights leave only {}: a full cache will run out of memory",
-        size(budget), size(left));
+        size(budget), size(left_bytes));
   }
   return budget;
 }

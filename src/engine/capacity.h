@@ -12,7 +12,7 @@ namespace cleave {
 void check_weights_fit(uint64_t weight_bytes, uint64_t available_bytes);
 
 // The cap on the cache: the one asked for, or half of what the weights leave.
-uint64_t cache_budget(const EngineOptions& options, uint64_t weight_bytes, uint64_t available_bytes);
+uint64_t cache_budget(const EngineOptions& options, uint64_t left_bytes);
 
 // The context that is asked for, or else the model's. Throws if it is longer than the model's.
 int wanted_context(const EngineOptions& options, int max_positions);

@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "checkpoint/hub.h"
+#include "cluster/split_options.h"
+#include "cluster/topology.h"
 #include "engine/request.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
@@ -19,10 +21,11 @@ struct EngineOptions {
   std::optional<int> threads;
   std::string kernels = "auto";
   std::optional<int> max_model_len;
-  int max_num_seqs = 256;            // sequences in one step
-  int max_num_batched_tokens = 512;  // tokens in one step
-  int max_queued_seqs = 4096;        // beyond those that one step has seats for
-  std::optional<uint64_t> kv_cache_memory;
+  int max_num_seqs = 256;                   // sequences in one step
+  int max_num_batched_tokens = 512;         // tokens in one step
+  int max_queued_seqs = 4096;               // beyond those that one step has seats for
+  std::optional<uint64_t> kv_cache_memory;  // of each attention worker
+  SplitOptions split;
   std::function<void(const DownloadProgress&)> download_progress;
 };
 
@@ -49,12 +52,17 @@ class Engine {
   virtual const std::shared_ptr<const Tokenizer>& tokenizer() const = 0;
   virtual const ChatTemplate* chat_template() const = 0;  // null if the model has none
 
-  // Takes all the requests or none: throws InvalidRequest, with the field's name in OpenAI's API, or
-  // Overloaded. Each request that is taken gets exactly one update with `finish`.
+  // Takes all the requests or none: throws InvalidRequest, with the field's name in OpenAI's API, Overloaded
+  // or Unavailable. Each request that is taken gets exactly one update with `finish`.
   virtual SubmissionId submit(std::vector<Request> requests, UpdateHandler handler) = 0;
 
   // Does nothing for a submission that has finished.
   virtual void cancel(SubmissionId submission) = 0;
+
+  // Why requests are refused for want of workers; empty when they are not. It never waits.
+  virtual std::string unavailable() const = 0;
+
+  virtual Topology topology() const = 0;
 
   // In Prometheus's text format.
   virtual std::string metrics() const = 0;

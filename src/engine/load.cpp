@@ -1,11 +1,16 @@
+#include <unistd.h>
+
 #include <algorithm>
 #include <future>
 #include <utility>
 
 #include "base/error.h"
 #include "base/host.h"
+#include "blocks/mixer.h"
+#include "device/device.h"
 #include "engine/capacity.h"
-#include "engine/local_engine.h"
+#include "engine/engine_parts.h"
+#include "engine/split.h"
 #include "models/describe.h"
 
 namespace cleave {
@@ -19,12 +24,13 @@ void check_options(const EngineOptions& options) {
   check("--max-num-seqs", options.max_num_seqs, 1);
   check("--max-num-batched-tokens", options.max_num_batched_tokens, 1);
   check("--max-queued-seqs", options.max_queued_seqs, 0);
+  check_split(options.split);
 }
 
 std::unique_ptr<Checkpoint> find_checkpoint(const EngineOptions& options) {
   const auto approve = [&](const ModelPreview& preview) {
     if (preview.config != nullptr) wanted_context(options, describe_config(*preview.config).max_positions);
-    check_weights_fit(preview.weight_bytes, available_memory());
+    if (!options.split.is_open()) check_weights_fit(preview.weight_bytes, available_memory());
   };
   return open_checkpoint(locate_model(options.model, {approve, options.download_progress}));
 }
@@ -36,31 +42,45 @@ std::vector<TokenId> end_tokens(std::vector<TokenId> tokens, const Tokenizer& to
   return tokens;
 }
 
+// Completes `info`, whose context is the one wanted until then.
+std::unique_ptr<Runner> start_whole(const EngineOptions& options, const Checkpoint& checkpoint,
+                                    const ModelSpec& model, ModelInfo& info) {
+  const uint64_t available = available_memory();
+  check_weights_fit(info.weight_bytes, available);
+  info.kv_cache_bytes = cache_budget(options, available - info.weight_bytes);
+  const StateSpec state = state_of(model);
+  info.max_model_len = fitting_context(options, info.max_model_len, state, info.kv_cache_bytes);
+  return start_local_runner(
+      load_worker(model, checkpoint, {.threads = info.threads, .kernels = info.kernels}),
+      {state, info.kv_cache_bytes, options.max_num_seqs, options.max_num_batched_tokens},
+      {.id = 1,
+       .name = "server",
+       .pid = getpid(),
+       .threads = info.threads,
+       .ready = true,
+       .weight_bytes = info.weight_bytes,
+       .room_bytes = info.kv_cache_bytes});
+}
+
 EngineParts load_parts(const EngineOptions& options) {
-  const std::unique_ptr<Checkpoint> checkpoint = find_checkpoint(options);
+  const std::shared_ptr<const Checkpoint> checkpoint = find_checkpoint(options);
   const ModelSpec model = describe_model(*checkpoint);
   GenerationDefaults defaults = generation_defaults(*checkpoint);
-  const int context = wanted_context(options, model.max_positions);
-  const uint64_t available = available_memory();
-  check_weights_fit(checkpoint->weight_bytes(), available);
-
   EngineParts parts{.info = {.family = model.family,
+                             .kernels = choose_kernels(options.kernels),
                              .threads = options.threads ? *options.threads : usable_cores(),
                              .vocab_size = model.vocab_size,
+                             .max_model_len = wanted_context(options, model.max_positions),
                              .weight_bytes = checkpoint->weight_bytes(),
-                             .kv_cache_bytes = cache_budget(options, checkpoint->weight_bytes(), available),
                              .default_sampling = std::move(defaults.sampling)},
                     .make_detokenizer = make_detokenizer};
   auto text = std::async(std::launch::async, [&] {
     parts.tokenizer = load_tokenizer(*checkpoint);
     parts.chat_template = load_chat_template(*checkpoint, parts.tokenizer, options.chat_template);
   });
-  parts.worker = load_worker(model, *checkpoint, {.threads = parts.info.threads, .kernels = options.kernels});
+  parts.runner = options.split.is_split() ? start_split(options, checkpoint, model, parts.info)
+                                          : start_whole(options, *checkpoint, model, parts.info);
   text.get();
-
-  parts.info.kernels = parts.worker->kernels();
-  parts.info.max_model_len =
-      fitting_context(options, context, parts.worker->state_spec(), parts.info.kv_cache_bytes);
   parts.end_tokens = end_tokens(std::move(defaults.end_tokens), *parts.tokenizer, model.vocab_size);
   return parts;
 }
@@ -69,7 +89,7 @@ EngineParts load_parts(const EngineOptions& options) {
 
 std::unique_ptr<Engine> load_engine(const EngineOptions& options, const std::string& served_name) {
   check_options(options);
-  return start_local_engine(load_parts(options), options, served_name);
+  return start_engine(load_parts(options), options, served_name);
 }
 
 }  // namespace cleave

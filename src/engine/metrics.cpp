@@ -65,14 +65,14 @@ struct Metrics::Series {
   Histogram& decode = seconds("request_decode_time", "From the first token to the last.");
 };
 
-Metrics::Metrics(const std::string& model_name, uint64_t cache_bytes)
-    : series_(new Series{model_name}), cache_bytes_(cache_bytes) {}
+Metrics::Metrics(const std::string& model_name) : series_(new Series{model_name}) {}
 
 Metrics::~Metrics() = default;
 
-void Metrics::record(const SchedulerStats& stats) {
+void Metrics::record(const SchedulerStats& stats, uint64_t cache_bytes) {
   series_->running.Set(static_cast<double>(stats.running));
-  series_->cache_usage.Set(static_cast<double>(stats.held_bytes) / static_cast<double>(cache_bytes_));
+  series_->cache_usage.Set(static_cast<double>(stats.held_bytes) /
+                           std::max(1.0, static_cast<double>(cache_bytes)));
   series_->preemptions.Increment(static_cast<double>(stats.preemptions) - series_->preemptions.Value());
 }
 

@@ -21,10 +21,10 @@ struct Timeline {
 // Under vLLM's names, which dashboards and gateways know. One thread records, and any may render.
 class Metrics {
  public:
-  Metrics(const std::string& model_name, uint64_t cache_bytes);
+  explicit Metrics(const std::string& model_name);
   ~Metrics();
 
-  void record(const SchedulerStats& stats);
+  void record(const SchedulerStats& stats, uint64_t cache_bytes);
   void record(Timeline& timeline, const Update& update, Seconds now);
 
   // Those of the `unfinished` requests that are not running count as waiting.
@@ -33,7 +33,6 @@ class Metrics {
  private:
   struct Series;
   std::unique_ptr<Series> series_;
-  uint64_t cache_bytes_;
 };
 
 }  // namespace cleave

@@ -30,6 +30,7 @@ struct Finish {
   std::optional<std::string> stop_string;
   std::optional<TokenId> stop_token;
   std::string error;
+  bool unavailable = false;  // the error is a lack of workers, so the request may succeed later
 };
 
 // What one sequence produced since its last update.

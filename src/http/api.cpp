@@ -42,6 +42,7 @@ std::vector<Route> make_routes(const Api& api) {
       {"POST", "/detokenize", on(detokenize)},
       {"GET", "/tokenizer_info", on(tokenizer_info)},
       {"GET", "/metrics", on(metrics)},
+      {"GET", "/admin/topology", on(show_topology)},
   };
 }
 

@@ -35,5 +35,6 @@ HttpResponse retrieve_model(const Api& api, const HttpRequest& request);
 HttpResponse tokenize(const Api& api, const HttpRequest& request);
 HttpResponse detokenize(const Api& api, const HttpRequest& request);
 HttpResponse tokenizer_info(const Api& api, const HttpRequest& request);
+HttpResponse show_topology(const Api& api, const HttpRequest& request);
 
 }  // namespace cleave::http

@@ -58,7 +58,9 @@ class Mailbox {
     const std::lock_guard lock(mutex_);
     if (failure_) return;
     const bool was_ready = is_ready();
-    if (update.finish && update.finish->reason == FinishReason::error) {
+    if (update.finish && update.finish->unavailable) {
+      failure_.emplace(503, update.finish->error, "unavailable");
+    } else if (update.finish && update.finish->reason == FinishReason::error) {
       failure_.emplace(500, update.finish->error);
     } else if (update.finish && update.finish->reason == FinishReason::cancelled) {
       failure_.emplace(503, "the request was cancelled");

@@ -30,6 +30,15 @@ bool is_address(const std::string& name) {
   return inet_pton(AF_INET, name.c_str(), &address) == 1;
 }
 
+bool is_loopback_name(const std::string& name) {
+  return name == "localhost" || name == "[::1]" || (name.starts_with("127.") && is_address(name));
+}
+
+bool is_forwarding_header(const std::pair<std::string, std::string>& header) {
+  const std::string& name = header.first;
+  return name == "forwarded" || name == "via" || name.starts_with("x-forwarded-") || name.ends_with("-ip");
+}
+
 bool is_authority(std::string_view text) {
   return !text.empty() && text.find_first_of("/*\"', ") == std::string_view::npos;
 }
@@ -59,13 +68,15 @@ std::string_view presented_key(const HttpRequest& request) {
 
 }  // namespace
 
-Guard::Guard(const GuardOptions& options) : check_host_(options.check_host) {
-  for (const std::string& key : options.api_keys) {
+Guard::Guard(const GuardOptions& options) : check_host_(options.check_host), loopback_(options.loopback) {
+  const auto read_key = [](const std::string& key) {
     if (key.empty() || !std::ranges::all_of(key, [](char c) { return c > ' ' && c <= '~'; })) {
       fail("an API key must be printable ASCII without spaces");
     }
-    keys_.push_back(digest(key));
-  }
+    return digest(key);
+  };
+  for (const std::string& key : options.api_keys) keys_.push_back(read_key(key));
+  if (!options.admin_key.empty()) admin_key_ = read_key(options.admin_key);
   for (const std::string& origin : options.allowed_origins) origins_.push_back(read_origin(origin));
   for (const std::string& host : options.allowed_hosts) {
     if (host != "*" && !is_authority(host)) {
@@ -126,6 +137,24 @@ int Guard::authenticate(const HttpRequest& request) const {
     throw HttpError(401, "a valid API key is required, as 'Authorization: Bearer KEY'", "invalid_api_key");
   }
   return caller;
+}
+
+void Guard::authorize_admin(const HttpRequest& request) const {
+  if (admin_key_) {
+    if (CRYPTO_memcmp(digest(presented_key(request)).data(), admin_key_->data(), admin_key_->size()) == 0)
+      return;
+    throw HttpError(401, "the admin key is required, as 'Authorization: Bearer KEY'", "invalid_api_key");
+  }
+  const std::string host = lowercase(std::string(request.header("host").value_or("")));
+  const std::optional<std::string_view> origin = request.header("origin");
+  if (!loopback_ || !keys_.empty() || !is_loopback_name(host_name(host)) ||
+      (origin && lowercase(std::string(*origin)) != "http://" + host) ||
+      std::ranges::any_of(request.headers, is_forwarding_header)) {
+    throw HttpError(
+        403,
+        "admin routes need --admin-key, unless the server has no API key and is reached directly on loopback",
+        "admin_key_required");
+  }
 }
 
 bool is_preflight(const HttpRequest& request) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,6 +15,8 @@ struct GuardOptions {
   std::vector<std::string> allowed_origins;  // "https://chat.example.com", or "*"
   std::vector<std::string> allowed_hosts;    // "llm.example.com", or "*"
   bool check_host = true;                    // refuse any other name than those and localhost
+  std::string admin_key;
+  bool loopback = true;  // nothing but this machine reaches the server
 };
 
 // Decides who may use the server.
@@ -28,6 +31,10 @@ class Guard {
   // For HttpRequest::caller. Throws HttpError.
   int authenticate(const HttpRequest& request) const;
 
+  // Throws HttpError unless the request bears the admin key, or plainly comes from the user of an open
+  // server.
+  void authorize_admin(const HttpRequest& request) const;
+
  private:
   using Digest = std::array<unsigned char, 32>;
 
@@ -38,6 +45,8 @@ class Guard {
   std::vector<std::string> origins_;
   std::vector<std::string> hosts_;
   bool check_host_;
+  std::optional<Digest> admin_key_;
+  bool loopback_;
 };
 
 bool is_preflight(const HttpRequest& request);

@@ -56,6 +56,10 @@ class JsonWriter {
   bool after_value_ = false;
 };
 
+inline std::optional<std::string> unless_empty(const std::string& text) {
+  return text.empty() ? std::nullopt : std::optional(text);
+}
+
 bool is_utf8(std::string_view bytes);
 
 }  // namespace cleave::http

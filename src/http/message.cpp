@@ -19,10 +19,6 @@ std::string_view error_type(int status) {
   }
 }
 
-std::optional<std::string> unless_empty(const std::string& text) {
-  return text.empty() ? std::nullopt : std::optional(text);
-}
-
 }  // namespace
 
 std::optional<std::string_view> HttpRequest::header(std::string_view name) const {
@@ -52,6 +48,8 @@ HttpResponse call_handler(const Handler& handler, const HttpRequest& request) {
     return error_response({400, error.what(), error.code(), error.field()});
   } catch (const Overloaded& error) {
     return error_response({429, error.what(), "overloaded"});
+  } catch (const Unavailable& error) {
+    return error_response({503, error.what(), "unavailable"});
   } catch (const std::exception& error) {
     log::error("{} {} failed: {}", request.method, request.path, error.what());
     return error_response({500, error.what()});

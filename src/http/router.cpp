@@ -6,8 +6,9 @@
 
 namespace cleave::http {
 
-void Router::open(std::vector<Route> routes) {
+void Router::open(std::vector<Route> routes, std::function<std::string()> unavailable) {
   routes_ = std::move(routes);
+  unavailable_ = std::move(unavailable);
   open_ = true;
 }
 
@@ -31,10 +32,16 @@ void Router::route(HttpRequest& head, Verdict& verdict) const {
   if (head.path.size() > 1 && head.path.ends_with('/')) head.path.pop_back();
   // Probes carry no key, and must not wait for a thread.
   if (head.path == "/health" && head.method == "GET") {
+    if (const std::string reason = unavailable_(); !reason.empty())
+      throw HttpError(503, reason, "unavailable");
     verdict.response = HttpResponse{.body = R"({"status":"ok"})"};
     return;
   }
-  head.caller = guard_.authenticate(head);
+  if (head.path.starts_with("/admin/")) {
+    guard_.authorize_admin(head);
+  } else {
+    head.caller = guard_.authenticate(head);
+  }
 
   std::string allowed;
   for (const Route& route : routes_) {

@@ -21,7 +21,9 @@ class Router {
   explicit Router(const GuardOptions& guard) : guard_(guard) {}
 
   // Once, from any thread. Until then every request is told that the model is loading.
-  void open(std::vector<Route> routes);
+  // `unavailable` gives /health the reason why requests are refused, if they are.
+  void open(
+      std::vector<Route> routes, std::function<std::string()> unavailable = [] { return ""; });
 
   Verdict screen(HttpRequest& head) const;
 
@@ -30,6 +32,7 @@ class Router {
 
   Guard guard_;
   std::vector<Route> routes_;
+  std::function<std::string()> unavailable_;
   std::atomic<bool> open_{false};
 };
 

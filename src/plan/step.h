@@ -50,8 +50,8 @@ struct PageRelease {
   PageId page = kNoPage;
 };
 
-// Carried out in the order of its fields. In each layer every chunk writes its state before any chunk
-// reads, so a chunk may read pages that another chunk of the same step fills.
+// Carried out in the order of its fields. A chunk may read pages that an earlier chunk of the same step
+// fills.
 struct StepPlan {
   Layout layout;
   std::vector<SequenceId> ended;

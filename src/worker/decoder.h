@@ -12,16 +12,25 @@
 
 namespace cleave {
 
+// Consecutive rows of a step.
+struct MicroBatch {
+  Pass pass;
+  std::vector<TokenId> tokens;
+  std::vector<int> wanted;  // the rows whose logits are needed, ascending
+  Rows residual, branch;
+};
+
 // The one loop over layers that every family runs.
 class Decoder {
  public:
-  Decoder(const ModelSpec& model, const Checkpoint& checkpoint, Device& device);
+  // Loads the experts too, unless `remote_experts` is given.
+  Decoder(const ModelSpec& model, const Checkpoint& checkpoint, Device& device, Experts* remote_experts);
 
   const StateSpec& state_spec() const { return state_spec_; }
 
-  // Updates the state for all the tokens, and returns the final hidden state of the `wanted` rows, which
-  // ascend. The result lasts until the next call.
-  Rows forward(Pass& pass, std::span<const TokenId> tokens, std::span<const int> wanted);
+  // Updates the state for all the tokens, and returns the final hidden state of the wanted rows. While one
+  // micro-batch is at the experts, the next is in attention. The result lasts until the next call.
+  Rows forward(std::span<MicroBatch> batches);
 
   // The result lasts until the next call.
   Rows logits(Rows hidden);
@@ -35,14 +44,18 @@ class Decoder {
     float branch_scale;
   };
 
+  void begin_layer(const Layer& layer, MicroBatch& batch);
+  void end_layer(const Layer& layer, MicroBatch& batch);
+
   Device& device_;
+  std::unique_ptr<Experts> local_experts_;
   StateSpec state_spec_;
   Linear embedding_;
   float embedding_scale_;
   std::vector<Layer> layers_;
   Norm final_norm_;
   std::optional<Linear> head_;
-  Scratch residual_, branch_, logits_;
+  Scratch residual_, branch_, hidden_, logits_;
 };
 
 }  // namespace cleave

@@ -1,11 +1,13 @@
 #include "worker/worker.h"
 
 #include <algorithm>
-#include <optional>
+#include <array>
+#include <chrono>
 #include <unordered_map>
 
 #include "base/error.h"
 #include "worker/decoder.h"
+#include "worker/lane_choice.h"
 #include "worker/sampler.h"
 #include "worker/state_memory.h"
 
@@ -18,12 +20,11 @@ constexpr int kLogitRows = 48;
 class LocalWorker final : public Worker {
  public:
   LocalWorker(const ModelSpec& model, const Checkpoint& checkpoint, const WorkerOptions& options)
-      : kernels_(options.kernels == "auto" ? available_kernels().front() : options.kernels),
-        pool_(options.threads),
-        device_(make_device(kernels_, pool_)),
-        decoder_(model, checkpoint, *device_) {}
+      : pool_(options.threads),
+        device_(make_device(options.kernels, pool_)),
+        decoder_(model, checkpoint, *device_, options.remote_experts),
+        lane_choice_(options.micro_batches) {}
 
-  std::string kernels() const override { return kernels_; }
   const StateSpec& state_spec() const override { return decoder_.state_spec(); }
 
   void reserve_state(uint64_t budget_bytes) override {
@@ -37,9 +38,8 @@ class LocalWorker final : public Worker {
     StepResult result{plan.layout.epoch, std::vector<ChunkResult>(plan.chunks.size())};
     if (plan.chunks.empty()) return result;
 
-    lay_out_batch(plan);
     list_wanted(plan, result);
-    const Rows hidden = decoder_.forward(pass_, tokens_, wanted_rows_);
+    const Rows hidden = forward(plan);
     for (int first = 0; first < hidden.count; first += kLogitRows) {
       const Rows logits = decoder_.logits(hidden.slice(first, std::min(kLogitRows, hidden.count - first)));
       pool_.run(logits.count, [&](int row, int /*thread*/) {
@@ -58,23 +58,50 @@ class LocalWorker final : public Worker {
     TokenId next;
   };
 
-  void lay_out_batch(const StepPlan& plan) {
-    pass_.layout = plan.layout;
-    pass_.angles.forget();
-    pass_.positions.clear();
-    tokens_.clear();
-    pass_.state.clear();
+  Rows forward(const StepPlan& plan) {
+    int rows = 0;
+    for (const Chunk& chunk : plan.chunks) rows += static_cast<int>(chunk.tokens.size());
+    const int lanes = lane_choice_.choose(rows);
+    for (int lane = 0; lane < lanes; ++lane)
+      lay_out(plan, lane, rows * lane / lanes, rows * (lane + 1) / lanes);
+    const auto begin = std::chrono::steady_clock::now();
+    const Rows hidden = decoder_.forward(std::span(batches_).first(lanes));
+    lane_choice_.observe(rows, lanes,
+                         std::chrono::duration<double>(std::chrono::steady_clock::now() - begin).count());
+    return hidden;
+  }
+
+  // Makes a micro-batch of the step's rows [first, end).
+  void lay_out(const StepPlan& plan, int lane, int first, int end) {
+    MicroBatch& batch = batches_[lane];
+    Pass& pass = batch.pass;
+    pass.layout = plan.layout;
+    pass.lane = lane;
+    pass.angles.forget();
+    pass.positions.clear();
+    pass.state.clear();
+    batch.tokens.clear();
+    batch.wanted.clear();
     for (const StateKind& kind : state_spec().kinds) {
-      pass_.state.push_back({state_->page(static_cast<int>(pass_.state.size()), 0), kind.page_bytes, {}});
+      pass.state.push_back({state_->page(static_cast<int>(pass.state.size()), 0), kind.page_bytes, {}});
     }
+    int row = 0;
     for (const Chunk& chunk : plan.chunks) {
-      const auto count = static_cast<int>(chunk.tokens.size());
-      for (size_t kind = 0; kind < pass_.state.size(); ++kind) {
-        pass_.state[kind].sequences.push_back(
-            {static_cast<int>(tokens_.size()), count, chunk.position, chunk.pages[kind]});
+      const int from = std::max(0, first - row);
+      const int to = std::min(static_cast<int>(chunk.tokens.size()), end - row);
+      row += static_cast<int>(chunk.tokens.size());
+      if (from >= to) continue;
+      for (size_t kind = 0; kind < pass.state.size(); ++kind) {
+        pass.state[kind].sequences.push_back(
+            {static_cast<int>(batch.tokens.size()), to - from, chunk.position + from, chunk.pages[kind]});
       }
-      for (int i = 0; i < count; ++i) pass_.positions.push_back(chunk.position + i);
-      tokens_.insert(tokens_.end(), chunk.tokens.begin(), chunk.tokens.end());
+      for (int i = from; i < to; ++i) {
+        pass.positions.push_back(chunk.position + i);
+        batch.tokens.push_back(chunk.tokens[i]);
+      }
+    }
+    for (const int wanted : wanted_rows_) {
+      if (wanted >= first && wanted < end) batch.wanted.push_back(wanted - first);
     }
   }
 
@@ -109,15 +136,14 @@ class LocalWorker final : public Worker {
     *use.score = score(logits, use.next, use.sampler->sampling().prompt_logprobs.value_or(0));
   }
 
-  std::string kernels_;
   ThreadPool pool_;
   std::unique_ptr<Device> device_;
   Decoder decoder_;
   std::unique_ptr<StateMemory> state_;
   std::unordered_map<SequenceId, Sampler> samplers_;
 
-  Pass pass_;
-  std::vector<TokenId> tokens_;
+  LaneChoice lane_choice_;
+  std::array<MicroBatch, kMaxLanes> batches_;
   std::vector<int> wanted_rows_;
   std::vector<LogitUse> uses_;
 };

@@ -11,9 +11,13 @@
 
 namespace cleave {
 
+class Experts;
+
 struct WorkerOptions {
   int threads = 1;
-  std::string kernels = "auto";  // or "avx512-bf16", "avx512", "avx2", "ref"
+  std::string kernels = "auto";       // or "avx512-bf16", "avx512", "avx2", "ref"
+  Experts* remote_experts = nullptr;  // if given, no FFN weights are loaded
+  int micro_batches = 1;  // that take turns at attention and the experts; 0 for whichever is faster
 };
 
 // Holds a model's weights and state, and runs steps. One thread drives it.
@@ -21,7 +25,6 @@ class Worker {
  public:
   virtual ~Worker() = default;
 
-  virtual std::string kernels() const = 0;
   virtual const StateSpec& state_spec() const = 0;
 
   // Reserves addresses for budget_bytes / page_bytes pages of each kind, before the first step.

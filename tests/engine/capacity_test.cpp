@@ -24,8 +24,8 @@ TEST(Capacity, RefusesWeightsThatDoNotFitWithTheFigures) {
 }
 
 TEST(Capacity, TheCacheGetsHalfOfWhatIsLeft) {
-  EXPECT_EQ(cache_budget({}, 2 * kGiB, 8 * kGiB), 3 * kGiB);
-  EXPECT_EQ(cache_budget({.kv_cache_memory = kMiB}, 2 * kGiB, 8 * kGiB), kMiB);
+  EXPECT_EQ(cache_budget({}, 6 * kGiB), 3 * kGiB);
+  EXPECT_EQ(cache_budget({.kv_cache_memory = kMiB}, 6 * kGiB), kMiB);
 }
 
 TEST(Capacity, LowersOnlyAContextThatWasNotAskedFor) {

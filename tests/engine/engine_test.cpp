@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "base/error.h"
-#include "engine/local_engine.h"
+#include "engine/engine_parts.h"
 
 namespace cleave {
 namespace {
@@ -22,7 +22,6 @@ class Parrot final : public Worker {
  public:
   explicit Parrot(std::function<void()> before_step) : before_step_(std::move(before_step)) {}
 
-  std::string kernels() const override { return "none"; }
   const StateSpec& state_spec() const override { return state_; }
   void reserve_state(uint64_t /*budget_bytes*/) override {}
 
@@ -59,11 +58,14 @@ class Bytes final : public Detokenizer {
 
 std::unique_ptr<Engine> start(const EngineOptions& options = {},
                               std::function<void()> before_step = nullptr) {
-  return start_local_engine({.info = {.vocab_size = 259, .max_model_len = kContext, .kv_cache_bytes = 6},
-                             .worker = std::make_unique<Parrot>(std::move(before_step)),
-                             .end_tokens = {kEnd},
-                             .make_detokenizer = [](auto&&...) { return std::make_unique<Bytes>(); }},
-                            options, "parrot");
+  auto parrot = std::make_unique<Parrot>(std::move(before_step));
+  const SchedulerOptions limits{parrot->state_spec(), 6, options.max_num_seqs,
+                                options.max_num_batched_tokens};
+  return start_engine({.info = {.vocab_size = 259, .max_model_len = kContext},
+                       .runner = start_local_runner(std::move(parrot), limits, {}),
+                       .end_tokens = {kEnd},
+                       .make_detokenizer = [](auto&&...) { return std::make_unique<Bytes>(); }},
+                      options, "parrot");
 }
 
 Request saying(const std::string& text, std::optional<int> max_tokens = std::nullopt) {

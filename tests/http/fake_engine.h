@@ -85,6 +85,8 @@ class FakeEngine final : public Engine {
   const ModelInfo& info() const override { return model; }
   const std::shared_ptr<const Tokenizer>& tokenizer() const override { return tokenizer_; }
   const ChatTemplate* chat_template() const override { return has_template ? &template_ : nullptr; }
+  std::string unavailable() const override { return ""; }
+  Topology topology() const override { return {}; }
   std::string metrics() const override { return "vllm:num_requests_running 0\n"; }
 
   SubmissionId submit(std::vector<Request> requests, UpdateHandler handler) override {

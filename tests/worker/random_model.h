@@ -14,6 +14,7 @@ class RandomCheckpoint final : public Checkpoint {
   const std::filesystem::path& path() const override { return path_; }
   const Json& metadata() const override { throw std::logic_error("no metadata"); }
   std::optional<std::string> side_file(const std::string& /*name*/) const override { return std::nullopt; }
+  const TensorTable& tensors() const override { throw std::logic_error("no table"); }
   uint64_t weight_bytes() const override { return 0; }
 
   StoredTensor find(const Weight& weight) const override {
@@ -33,9 +34,19 @@ inline ModelSpec random_model() {
   const auto norm = [&](int width) { return NormSpec{weight(1, width), 1e-5F}; };
   ModelSpec model{"random", 50, kHidden, 1000, weight(50, kHidden)};
   for (int layer = 0; layer < 3; ++layer) {
-    const AttentionSpec attention{4, 2, 8, layer == 0 ? 70 : 0, 2, 3.0F, RopeSpec{{1, 0.1F, 0.01F, 0.001F}},
-                                  {weight(32, kHidden), weight(1, 32)}, {weight(16, kHidden)}, {weight(16, kHidden)},
-                                  {weight(kHidden, 32)}, norm(8), norm(16)};
+    const AttentionSpec attention{4,
+                                  2,
+                                  8,
+                                  layer == 0 ? 70 : 0,
+                                  2,
+                                  3.0F,
+                                  RopeSpec{{1, 0.1F, 0.01F, 0.001F}},
+                                  {weight(32, kHidden), weight(1, 32)},
+                                  {weight(16, kHidden)},
+                                  {weight(16, kHidden)},
+                                  {weight(kHidden, 32)},
+                                  norm(8),
+                                  norm(16)};
     FfnSpec ffn;
     if (layer != 1) ffn.router = RouterSpec{weight(5, kHidden), 2, true};
     while (ffn.experts.size() < (ffn.router ? 5 : 1)) {

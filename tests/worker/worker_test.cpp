@@ -71,22 +71,33 @@ TEST(Worker, ChunksNeighboursAndExpiredPagesChangeNoBits) {
     if (first >= kPageTokens + 69) chunk.pages[0][0] = kNoPage;
     Chunk neighbour = scoring(2, first, end, {1, 2, 4});
     neighbour.scored = 0;
-    for (const float score : scores(worker->run({.chunks = {neighbour, chunk}}).chunks.at(1))) actual.push_back(score);
+    for (const float score : scores(worker->run({.chunks = {neighbour, chunk}}).chunks.at(1)))
+      actual.push_back(score);
   }
   EXPECT_EQ(actual, scores_alone());
+}
+
+TEST(Worker, MicroBatchesChangeNoBits) {
+  const auto worker = load_worker(harness::random_model(), harness::RandomCheckpoint(), {.micro_batches = 2});
+  worker->reserve_state(1 << 20);
+  const StepResult result =
+      worker->run({.chunks = {scoring(2, 0, 9, {3}), scoring(1, 0, kLength, {0, 1, 2})}});
+  EXPECT_EQ(scores(result.chunks.at(1)), scores_alone());
 }
 
 TEST(Worker, ResumesFromACopiedPage) {
   const auto worker = load(2);
   worker->run({.chunks = {scoring(1, 0, 127, {0, 1})}});
   worker->run({.copies = {{0, 1, 4}, {1, 1, 4}}});
-  const StepResult result = worker->run({.releases = {{0, 1}, {1, 1}}, .chunks = {scoring(1, 101, kLength, {0, 4, 5})}});
+  const StepResult result =
+      worker->run({.releases = {{0, 1}, {1, 1}}, .chunks = {scoring(1, 101, kLength, {0, 4, 5})}});
   const std::vector<float> whole = scores_alone();
   EXPECT_EQ(scores(result.chunks.at(0)), std::vector<float>(whole.begin() + 101, whole.end()));
 }
 
 TEST(Worker, OnlyTheOwnerAnswersAndInTheStepsEpoch) {
-  const StepResult result = load(1)->run({.layout = {.epoch = 9, .rank = 1}, .chunks = {scoring(1, 0, 5, {0})}});
+  const StepResult result =
+      load(1)->run({.layout = {.epoch = 9, .rank = 1}, .chunks = {scoring(1, 0, 5, {0})}});
   EXPECT_EQ(result.epoch, 9);
   EXPECT_TRUE(result.chunks.at(0).scores.empty());
 }

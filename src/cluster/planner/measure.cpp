@@ -251,11 +251,15 @@ class Rig {
       std::vector<ExpertCall> calls(static_cast<size_t>(rows) * layer_.top_k);
       const Rows weights = route_weights_.rows(rows, layer_.top_k);
       const Rows parts = output_.rows(rows * layer_.top_k, hidden_);
+      std::vector<Term> terms(parts.count);
+      std::vector<int32_t> ends(rows);
+      for (int call = 0; call < parts.count; ++call) terms[call] = {parts[call], 0.5F};
+      for (int row = 0; row < rows; ++row) ends[row] = (row + 1) * layer_.top_k;
       const Rows x = hidden_rows_.rows(rows, hidden_);
       const Rows heads = input(rows, layer_.kv_heads * layer_.head_size);
       for (int i = 0; i < (rows == 1 ? kSmallRepeats : 1); ++i) {
         device_->route(input(rows, layer_.experts), true, calls, weights);
-        if (layer_.experts > 1) device_->combine(parts, weights, x);
+        device_->combine(terms, ends, x);
         for (int branch = 0; branch < 2; ++branch) {
           device_->rms_norm(input(rows, hidden_), std::span(input_).first(hidden_), 1e-6F, x);
           device_->add(x, input(rows, hidden_), 1);

@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "blocks/attention.h"
+#include "blocks/mixer.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/model_files.h"
 #include "models/describe.h"
@@ -43,9 +43,9 @@ ModelShape measure_spec(const ModelSpec& model, const std::function<double(const
                    .vocab_size = model.vocab_size,
                    .max_positions = model.max_positions,
                    .layers = static_cast<int>(model.layers.size())};
+  shape.state = state_of(model);
   for (const LayerSpec& spec : model.layers) {
     const auto& attention = std::get<AttentionSpec>(spec.mixer);
-    claim_state(shape.state, state_of(attention));
     LayerShape layer{.heads = attention.heads,
                      .kv_heads = attention.kv_heads,
                      .head_size = attention.head_size,

@@ -98,12 +98,10 @@ class CpuDevice final : public Device {
     products_.run_experts(in, experts, calls, out);
   }
 
-  void combine(Rows parts, Rows weights, Rows out) override {
-    for_each_row(pool_, out.count, 2 * weights.width * out.width, [&](int r) {
-      std::fill_n(out[r], out.width, 0.0F);
-      for (int k = 0; k < weights.width; ++k) {
-        kernels_.add_scaled(parts[r * weights.width + k], weights[r][k], out.width, out[r]);
-      }
+  void combine(std::span<const Term> terms, std::span<const int32_t> ends, Rows out) override {
+    for_each_row(pool_, out.count, 4 * out.width * std::ssize(terms) / std::max(1, out.count), [&](int r) {
+      const int first = r == 0 ? 0 : ends[r - 1];
+      kernels_.sum_terms(terms.data() + first, ends[r] - first, out.width, out[r]);
     });
   }
 

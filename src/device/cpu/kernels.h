@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "device/cpu/packed_form.h"
+#include "device/rows.h"
 #include "plan/state_spec.h"
 
 // The single-threaded inner loops, as one table for each instruction set.
@@ -63,6 +64,7 @@ struct Kernels {
 
   void (*rms_norm)(const float* in, const float* weight, float epsilon, int count, float* out);
   void (*add_scaled)(const float* in, float scale, int count, float* sum);
+  void (*sum_terms)(const Term* terms, int count, int width, float* out);
   void (*silu_times)(const float* gate, int count, float* up);
   void (*rotate)(const float* cosines, const float* sines, int pairs, bool interleaved, float* head);
 

@@ -105,7 +105,7 @@ PackedMatrix::PackedMatrix(const StoredTensor& stored)
     : Matrix(stored), stored_(stored), panel_bytes_(packed_panel_bytes(stored)) {}
 
 PackedMatrix::~PackedMatrix() {
-  if (memory_) memory_->release(offset_, panels() * panel_bytes_);
+  if (memory_) memory_->retire(offset_, panels() * panel_bytes_);
 }
 
 void PackedMatrix::load(std::span<Matrix* const> matrices, ThreadPool& pool) {

@@ -187,13 +187,11 @@ class RefDevice final : public Device {
     }
   }
 
-  void combine(Rows parts, Rows weights, Rows out) override {
+  void combine(std::span<const Term> terms, std::span<const int32_t> ends, Rows out) override {
     for (int r = 0; r < out.count; ++r) {
-      for (int i = 0; i < out.width; ++i) {
-        double sum = 0;
-        for (int k = 0; k < weights.width; ++k)
-          sum += double{weights[r][k]} * parts[r * weights.width + k][i];
-        out[r][i] = static_cast<float>(sum);
+      std::fill_n(out[r], out.width, 0.0F);
+      for (int t = r == 0 ? 0 : ends[r - 1]; t < ends[r]; ++t) {
+        for (int i = 0; i < out.width; ++i) out[r][i] += terms[t].weight * terms[t].row[i];
       }
     }
   }

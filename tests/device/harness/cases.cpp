@@ -74,17 +74,20 @@ Case route_case(int experts, int top_k, bool renormalize) {
                   });
 }
 
-Case combine_case(int width, int parts) {
-  return {fmt::format("combine {} of {}", parts, width), kFloatTolerance, [=](Device& device) {
-            Random random(1);
-            const Values in = random_values(random, 5 * parts, width);
-            const Values weights = random_values(random, 5, parts);
-            const Values out(5, width);
-            return Trial{out.rows, [=, &device](int first, int count) {
-                           device.combine(in.rows.slice(first * parts, count * parts),
-                                          weights.rows.slice(first, count), out.rows.slice(first, count));
-                         }};
-          }};
+// Rows sum from one to three terms.
+Case combine_case(int width) {
+  return row_case("combine", width, [](Device& device, Rows x, Rows other) {
+    const Values kept({x[0], x[x.count]}, x.width);
+    std::vector<Term> terms;
+    std::vector<int32_t> ends;
+    for (int r = 0; r < x.count; ++r) {
+      for (int t = 0; t < 1 + static_cast<int>(std::abs(x[r][0])); ++t) {
+        terms.push_back({t % 2 == 0 ? other[r] : kept.rows[r], x[r][t]});
+      }
+      ends.push_back(static_cast<int32_t>(terms.size()));
+    }
+    device.combine(terms, ends, x);
+  });
 }
 
 Case embed_case(DType dtype, int cols) {
@@ -255,7 +258,7 @@ std::vector<Case> checked_cases() {
         row_case("add", width, [](Device& device, Rows x, Rows other) { device.add(x, other, 0.22F); }));
     cases.push_back(
         row_case("clip", width, [](Device& device, Rows x, Rows /*other*/) { device.clip(x, 2); }));
-    cases.push_back(combine_case(width, 3));
+    cases.push_back(combine_case(width));
   }
   for (const bool choice : {false, true}) {
     cases.push_back(rotate_case(64, 64, choice));

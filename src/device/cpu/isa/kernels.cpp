@@ -26,6 +26,15 @@ void add_scaled(const float* in, float scale, int count, float* sum) {
   for (; i < count; ++i) sum[i] = __builtin_fmaf(in[i], scale, sum[i]);
 }
 
+void sum_terms(const Term* terms, int count, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes) {
+    Floats sum = splat(0);
+    for (int t = 0; t < count; ++t)
+      sum = fma(load_first(terms[t].row + i, width - i), splat(terms[t].weight), sum);
+    store_first(out + i, sum, width - i);
+  }
+}
+
 void silu_times(const float* gate, int count, float* up) {
   constexpr float kLog2E = 1.44269504F;
   for (int i = 0; i < count; i += kLanes) {
@@ -61,6 +70,7 @@ Kernels kernels() {
   Kernels table{};
   table.rms_norm = rms_norm;
   table.add_scaled = add_scaled;
+  table.sum_terms = sum_terms;
   table.silu_times = silu_times;
   table.rotate = rotate;
   add_float_products(table);

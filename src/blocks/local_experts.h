@@ -1,0 +1,25 @@
+#pragma once
+
+#include <vector>
+
+#include "blocks/experts.h"
+#include "blocks/weight_loader.h"
+
+namespace cleave {
+
+// Experts on the caller's own device, which has nothing else to do while they run.
+class LocalExperts final : public Experts {
+ public:
+  LocalExperts(const ModelSpec& model, WeightLoader& loader);
+
+  void submit(Device& device, const ExpertBatch& batch) override;
+  void wait(Device& /*device*/, const ExpertBatch& /*batch*/) override {}
+
+ private:
+  std::vector<std::vector<Expert>> layers_;
+  Scratch outputs_;
+  std::vector<Term> terms_;
+  std::vector<int32_t> ends_;
+};
+
+}  // namespace cleave

@@ -1,0 +1,71 @@
+#include <sys/prctl.h>
+
+#include <csignal>
+#include <thread>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "checkpoint/hub.h"
+#include "cli/command.h"
+#include "cli/download_bar.h"
+#include "cli/engine_flags.h"
+#include "cli/split_flags.h"
+#include "cluster/member/join.h"
+#include "models/describe.h"
+
+namespace cleave {
+namespace {
+
+class WorkerCommand final : public Command {
+ public:
+  std::vector<Flag> flags() override {
+    std::vector<Flag> flags{
+        text_flag("--join", "HOST:PORT of the server's --cluster-listen", address_),
+        choice_flag("--role", "Which side of the split to work on", role_, {"expert", "attention"}),
+        text_flag("--model", "This machine's copy of the model; by default the server's MODEL", model_),
+        text_flag("--name", "What the server calls this worker", options_.name),
+        threads_flag(options_.threads),
+        size_flag("--memory", "For weights and cache, as 16G; by default nine tenths of what is available",
+                  options_.memory_bytes),
+        log_level_flag(log_level_),
+    };
+    for (Flag& flag : secret_flags(secret_)) flags.push_back(std::move(flag));
+    return flags;
+  }
+
+  int run() override {
+    if (address_.empty()) fail("--join is required: the HOST:PORT of the server's --cluster-listen");
+    if (secret_.empty()) fail("joining needs the server's secret: set CLEAVE_CLUSTER_SECRET");
+    std::signal(SIGPIPE, SIG_IGN);
+    prctl(PR_SET_NAME, "cleave");  // started by the server, it would be listed as "exe"
+    options_.role = role_ == "expert" ? Role::expert : Role::attention;
+    options_.open_model = [this](const std::string& servers_model) {
+      std::shared_ptr<const Checkpoint> checkpoint = open_checkpoint(
+          locate_model(model_.empty() ? servers_model : model_, {[](const ModelPreview&) {}, DownloadBar()}));
+      return ModelParts(describe_model(*checkpoint), checkpoint);
+    };
+    for (std::string last_cause;;) {
+      try {
+        join_and_work(connect_channel(address_, secret_), options_);
+      } catch (const Unavailable& error) {
+        // An inherited socket cannot be opened again; the server starts a new worker instead.
+        if (address_.starts_with("fd:")) throw;
+        if (std::exchange(last_cause, error.what()) != error.what())
+          log::warning("{}; trying again", error.what());
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    }
+  }
+
+ private:
+  std::string address_, model_, secret_;
+  std::string role_ = "expert";
+  std::string log_level_ = "info";
+  JoinOptions options_{.name = "joined"};
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_worker_command() { return std::make_unique<WorkerCommand>(); }
+
+}  // namespace cleave

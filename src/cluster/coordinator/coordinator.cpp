@@ -1,0 +1,407 @@
+#include "cluster/coordinator/coordinator.h"
+
+#include <algorithm>
+#include <cmath>
+#include <future>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "blocks/mixer.h"
+#include "cluster/clock.h"
+#include "cluster/coordinator/dispatcher.h"
+#include "cluster/coordinator/expert_director.h"
+#include "cluster/coordinator/link_broker.h"
+#include "cluster/coordinator/roster.h"
+#include "cluster/task_queue.h"
+
+namespace cleave {
+namespace {
+
+constexpr Seconds kTick = 0.1;
+constexpr Seconds kBeatInterval = 0.25;
+constexpr Seconds kBalanceInterval = 2;
+
+// In worker timeouts: how long requests wait for a worker that is not in sight.
+constexpr double kGrace = 2;
+
+constexpr size_t kMostWorkers = 1024;
+constexpr size_t kLongestName = 256;
+
+uint64_t page_bytes(const ModelSpec& model) {
+  uint64_t bytes = 0;
+  for (const StateKind& kind : state_of(model).kinds) bytes += kind.page_bytes;
+  return bytes;
+}
+
+// Workers elsewhere read other files, so they are told what every byte must hash to.
+Welcome remote_welcome(const CoordinatorOptions& options) {
+  Welcome welcome{options.settings, "", options.remote_cache_bytes};
+  if (!options.takes_remote_workers) return welcome;
+  welcome.attention_digest = options.parts->attention_digest();
+  for (ExpertId expert = 0; expert < std::ssize(options.parts->experts()); ++expert) {
+    welcome.expert_digests.push_back(options.parts->expert_digest(expert));
+  }
+  return welcome;
+}
+
+// "10.0.0.1" of "10.0.0.1:7000", and "::1" of "[::1]:7000".
+std::string host_of(const std::string& address) {
+  std::string host = address.substr(0, address.rfind(':'));
+  std::erase_if(host, [](char letter) { return letter == '[' || letter == ']'; });
+  return host;
+}
+
+// Everything happens on its one thread: other threads only post to it.
+class Coordinator final : public Runner {
+ public:
+  explicit Coordinator(CoordinatorOptions options);
+  ~Coordinator() override;
+
+  void await_start() { started_.get_future().get(); }
+
+  void post(std::function<void()> task) override { tasks_.post(std::move(task)); }
+  std::string unavailable() const override;
+  Topology topology() const override;
+  void listen(RunnerEvents events) override { dispatcher_.listen(std::move(events)); }
+  void add(SequenceRequest request) override { dispatcher_.add(std::move(request)); }
+  void remove(SequenceId id) override { dispatcher_.remove(id); }
+
+ private:
+  void run();
+  void open();
+  void admit(std::shared_ptr<Channel> channel);
+  void receive(WorkerId id, const std::string& frame);
+  void greet(WorkerId id, Member& member, Hello hello);
+  void handle(WorkerId id, Member& member, ToServer message);
+  void expel(WorkerId id, const std::string& reason);
+  void note_fault(const std::string& fault);
+
+  void tick();
+  void tend_launched();
+  void steer();
+  bool launched_are_proven() const;
+  void review_service();
+  Topology describe() const;
+
+  CoordinatorOptions options_;
+  Seconds timeout_;
+  Welcome remote_welcome_;
+  mutable TaskQueue tasks_;
+  AwakeClock clock_;
+  Roster roster_;
+  LinkBroker links_;
+  ExpertDirector director_;
+  Dispatcher dispatcher_;
+  std::unique_ptr<Gate> gate_;
+  std::string address_;
+  std::unique_ptr<Launcher> launcher_;
+  std::map<std::string, Seconds> last_seen_;  // each launched worker
+
+  std::promise<void> started_;
+  bool starting_ = true;
+  bool stopping_ = false;
+  std::optional<std::string> start_fault_;
+  Seconds next_tick_ = 0, next_beat_ = 0, next_balance_ = 0;
+  Seconds last_hope_ = 0;  // when the cluster last had all that it needs, loaded or not
+  uint64_t workers_lost_ = 0;
+
+  mutable std::mutex unavailable_mutex_;
+  std::string unavailable_;
+  std::thread thread_;
+};
+
+Coordinator::Coordinator(CoordinatorOptions options)
+    : options_(std::move(options)),
+      timeout_(options_.settings.tuning.timeout_seconds),
+      remote_welcome_(remote_welcome(options_)),
+      links_(std::bind_front(&Roster::send, &roster_), timeout_),
+      director_(*options_.parts, options_.expert_replicas, std::bind_front(&Roster::send, &roster_)),
+      dispatcher_(options_.parts->model().vocab_size, page_bytes(options_.parts->model()),
+                  std::bind_front(&Roster::send, &roster_)) {
+  thread_ = std::thread([this] { run(); });
+}
+
+Coordinator::~Coordinator() {
+  post([this] { stopping_ = true; });
+  thread_.join();
+}
+
+void Coordinator::run() {
+  try {
+    open();
+  } catch (const std::exception& error) {
+    note_fault(error.what());
+  }
+  while (!stopping_ && !start_fault_) {
+    const std::chrono::duration<Seconds> pause(std::max(0.0, next_tick_ - clock_.read()));
+    tasks_.run(std::chrono::ceil<std::chrono::milliseconds>(pause));
+    if (clock_.read() >= next_tick_) tick();
+    steer();
+    review_service();
+  }
+  launcher_.reset();
+  gate_.reset();
+  roster_ = {};
+  if (start_fault_) started_.set_exception(std::make_exception_ptr(Error(*start_fault_)));
+}
+
+void Coordinator::open() {
+  gate_ = make_gate(options_.secret, [this](std::shared_ptr<Channel> channel) {
+    post([this, channel = std::move(channel)]() mutable { admit(std::move(channel)); });
+  });
+  if (!options_.listen.empty()) {
+    if (const std::string host = host_of(options_.listen);
+        host.empty() || host == "0.0.0.0" || host == "::") {
+      fail(
+          "--cluster-listen needs the address of one interface, since the workers' data flows through it "
+          "too");
+    }
+    address_ = gate_->listen(options_.listen);
+    log::info("workers can join with: cleave worker --join {}", address_);
+  }
+  launcher_ = options_.make_launcher({[this](int socket) { gate_->adopt(socket); },
+                                      [this](const std::string& host) {
+                                        if (!address_.empty()) return address_;
+                                        return address_ = gate_->listen(host.find(':') == std::string::npos
+                                                                            ? host + ":0"
+                                                                            : "[" + host + "]:0");
+                                      }});
+  for (const std::string& name : options_.launched) last_seen_[name] = clock_.read();
+}
+
+void Coordinator::admit(std::shared_ptr<Channel> channel) {
+  const WorkerId id = roster_.add(std::move(channel), clock_.read());
+  roster_.find(id)->channel->start(
+      {[this, id](std::string frame) { post([this, id, frame = std::move(frame)] { receive(id, frame); }); },
+       [this, id](const std::string& reason) { post([this, id, reason] { expel(id, reason); }); }});
+}
+
+void Coordinator::receive(WorkerId id, const std::string& frame) {
+  Member* member = roster_.find(id);
+  if (member == nullptr) return;
+  member->last_heard = clock_.read();
+  try {
+    handle(id, *member, decode_to_server(frame));
+  } catch (const Error& error) {
+    if (!member->hello) roster_.send(id, Refused{error.what()});
+    expel(id, error.what());
+  }
+}
+
+void Coordinator::greet(WorkerId id, Member& member, Hello hello) {
+  if (hello.role > Role::expert || hello.threads < 1 || hello.name.size() > kLongestName ||
+      hello.machine.size() > kLongestName) {
+    fail("its greeting is malformed");
+  }
+  if (roster_.all().size() > kMostWorkers)
+    fail("the server has {} workers, which is its limit", kMostWorkers);
+  if (hello.role == Role::expert && !options_.settings.remote_experts)
+    fail("this server takes no expert workers");
+  if (member.is_local()) {
+    hello.host = host_of(address_);
+  } else if (hello.host != member.channel->peer_host()) {
+    fail(
+        "its address is {}, but it reaches the server from {}; workers cannot work through address "
+        "translation",
+        hello.host, member.channel->peer_host());
+  }
+  Welcome welcome =
+      member.is_local() ? Welcome{options_.settings, "", options_.local_cache_bytes} : remote_welcome_;
+  welcome.host = hello.host;
+  member.hello = std::move(hello);
+  roster_.send(id, welcome);
+}
+
+void Coordinator::handle(WorkerId id, Member& member, ToServer message) {
+  if (auto* hello = std::get_if<Hello>(&message); hello != nullptr && !member.hello) {
+    return greet(id, member, std::move(*hello));
+  }
+  if (!member.hello) fail("it did not begin with a greeting");
+  if (const auto* failed = std::get_if<Failed>(&message)) throw Error(failed->reason);
+  if (const auto* ready = std::get_if<Ready>(&message); ready != nullptr && !member.ready) {
+    if (member.is(Role::expert) && !(std::isnormal(ready->thread_speed) && ready->thread_speed > 0)) {
+      fail("its speed is {}", ready->thread_speed);
+    }
+    member.ready = *ready;
+    links_.add(id, member.hello->role, member.hello->host, clock_.read());
+    if (!starting_ || !member.is_local()) log::info("{} has joined", roster_.label(id));
+  } else if (const auto* report = std::get_if<Report>(&message)) {
+    member.load = report->load;
+    if (!report->expert_calls.empty()) director_.count_calls(report->expert_calls);
+  } else if (const auto* opened = std::get_if<LinkOpened>(&message)) {
+    links_.opened(id, *opened);
+  } else if (const auto* up = std::get_if<LinkUp>(&message)) {
+    links_.up(id, *up);
+  } else if (const auto* lost = std::get_if<LinkLost>(&message)) {
+    log::debug("{} lost a link: {}", roster_.label(id), lost->reason);
+    links_.lost(id, *lost, clock_.read());
+  } else if (const auto* holding = std::get_if<Holding>(&message)) {
+    director_.holding(id, *holding);
+  } else if (auto* stepped = std::get_if<Stepped>(&message)) {
+    dispatcher_.stepped(id, std::move(*stepped), steady_seconds());
+  } else if (!std::holds_alternative<Beat>(message)) {
+    fail("it sent a frame of kind {} out of turn", message.index());
+  }
+}
+
+void Coordinator::expel(WorkerId id, const std::string& reason) {
+  const Member* member = roster_.find(id);
+  if (member == nullptr) return;
+  const std::string fault =
+      fmt::format("{} {}: {}", member->ready ? "lost" : "refused", roster_.label(id), reason);
+  if (member->hello && last_seen_.contains(member->hello->name)) {
+    note_fault(fault);
+    launcher_->replace(member->hello->name);
+  } else {
+    log::warning("{}", fault);
+  }
+  workers_lost_ += member->ready ? 1 : 0;
+  roster_.remove(id);
+  links_.remove(id);
+  director_.remove(id);
+  dispatcher_.remove_worker(id);
+}
+
+// What the server repairs once it is running stops it from starting.
+void Coordinator::note_fault(const std::string& fault) {
+  if (!starting_) return log::warning("{}", fault);
+  if (!start_fault_) start_fault_ = fault;
+}
+
+void Coordinator::tick() {
+  const Seconds now = clock_.read();
+  next_tick_ = now + kTick;
+  std::vector<WorkerId> silent;
+  for (const auto& [id, member] : roster_.all()) {
+    if (now - member.last_heard > timeout_) silent.push_back(id);
+    if (now >= next_beat_ && !member.is_local()) roster_.send(id, Beat{});
+  }
+  if (now >= next_beat_) next_beat_ = now + kBeatInterval;
+  for (const WorkerId id : silent) expel(id, fmt::format("it has been silent for {} s", timeout_));
+  while (const auto verdict = links_.review(now)) expel(verdict->worker, verdict->reason);
+  tend_launched();
+  if (now >= next_balance_) {
+    next_balance_ = now + kBalanceInterval;
+    director_.rebalance();
+  }
+}
+
+void Coordinator::tend_launched() {
+  if (const auto fault = launcher_->tend()) note_fault(*fault);
+  const Seconds now = clock_.read();
+  for (auto& [name, last_seen] : last_seen_) {
+    if (roster_.find(name) == nullptr) {
+      if (now - last_seen < launcher_->patience()) continue;
+      note_fault(fmt::format("worker {} has not joined within {} s", name, launcher_->patience()));
+      launcher_->replace(name);
+    }
+    last_seen = now;
+  }
+}
+
+bool Coordinator::launched_are_proven() const {
+  return std::ranges::count_if(roster_.all(), [&](const auto& entry) {
+           return links_.is_proven(entry.first) && last_seen_.contains(entry.second.hello->name);
+         }) >= std::ssize(last_seen_);
+}
+
+void Coordinator::steer() {
+  // At the start experts are placed once, on all the workers: the first to join would otherwise load them
+  // all.
+  if (starting_ && !launched_are_proven()) return;
+  for (const auto& [id, member] : roster_.all()) {
+    if (!member.ready || !links_.is_proven(id) || director_.has(id) || dispatcher_.has(id)) continue;
+    if (member.is(Role::expert)) {
+      director_.add(id, member.ready->room_bytes, roster_.speed(id));
+    } else {
+      roster_.send(id, director_.routes());
+      dispatcher_.add_worker(id, member.ready->room_bytes);
+    }
+  }
+  if (!director_.steer()) return;
+  for (const auto& [id, member] : roster_.all()) {
+    if (dispatcher_.has(id)) roster_.send(id, director_.routes());
+  }
+}
+
+void Coordinator::review_service() {
+  if (start_fault_ || (starting_ && !(launched_are_proven() && director_.is_settled()))) return;
+  std::string lack = options_.settings.remote_experts ? director_.shortage() : "";
+  if (std::ranges::none_of(roster_.all(),
+                           [](const auto& entry) { return entry.second.is(Role::attention); })) {
+    lack = "there is no attention worker";
+  }
+  if (starting_ && !lack.empty() && options_.listen.empty()) return note_fault(lack);
+  const Seconds now = clock_.read();
+  if (lack.empty()) last_hope_ = now;
+  const bool in_grace = now - last_hope_ < kGrace * timeout_;
+  const bool restarting = !starting_ && in_grace && !launched_are_proven();
+  if (!lack.empty()) lack += "; the server will serve again once a worker joins";
+  if (!lack.empty() && !in_grace) dispatcher_.strand_all(lack);
+  // A launched worker is back within moments, so requests may as well wait for it.
+  if (restarting) lack.clear();
+
+  if (lack != unavailable_) {
+    lack.empty() ? log::info("serving again") : log::warning("refusing requests: {}", lack);
+    const std::lock_guard lock(unavailable_mutex_);
+    unavailable_ = lack;
+  }
+  if (std::exchange(starting_, false)) started_.set_value();
+}
+
+std::string Coordinator::unavailable() const {
+  const std::lock_guard lock(unavailable_mutex_);
+  return unavailable_;
+}
+
+Topology Coordinator::topology() const {
+  const auto described = std::make_shared<std::promise<Topology>>();
+  tasks_.post([this, described] { described->set_value(describe()); });
+  return described->get_future().get();
+}
+
+Topology Coordinator::describe() const {
+  Topology topology{unavailable_,
+                    address_,
+                    director_.is_settled(),
+                    {},
+                    workers_lost_,
+                    dispatcher_.resumed(),
+                    director_.experts_loaded()};
+  const ModelParts& parts = *options_.parts;
+  for (const auto& [id, member] : roster_.all()) {
+    if (!member.hello) continue;
+    WorkerView view{.id = id,
+                    .role = member.hello->role,
+                    .name = member.hello->name,
+                    .host = member.hello->host,
+                    .pid = member.hello->pid,
+                    .threads = member.hello->threads,
+                    .ready = director_.has(id) || dispatcher_.has(id),
+                    .room_bytes = member.ready ? member.ready->room_bytes : 0,
+                    .load = member.load,
+                    .links = links_.links_of(id),
+                    .sequences = dispatcher_.sequences_of(id)};
+    if (member.is(Role::expert)) {
+      director_.describe(view);
+    } else if (member.ready) {
+      view.weight_bytes =
+          parts.attention_bytes() + (options_.settings.remote_experts ? 0 : parts.expert_bytes());
+    }
+    topology.workers.push_back(std::move(view));
+  }
+  return topology;
+}
+
+}  // namespace
+
+std::unique_ptr<Runner> start_coordinator(CoordinatorOptions options) {
+  auto coordinator = std::make_unique<Coordinator>(std::move(options));
+  coordinator->await_start();
+  return coordinator;
+}
+
+}  // namespace cleave

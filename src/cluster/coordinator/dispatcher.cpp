@@ -1,0 +1,151 @@
+#include "cluster/coordinator/dispatcher.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "base/error.h"
+
+namespace cleave {
+namespace {
+
+// A worker's load is counted in prompt tokens. Computing a prefix again weighs double, since it also takes
+// time from everybody else.
+constexpr int64_t kSequenceWeight = 128;
+constexpr int64_t kRecomputeWeight = 2;
+
+// A sequence that sees this many workers die without gaining a token may be what kills them.
+constexpr int kMostLosses = 8;
+
+}  // namespace
+
+void Dispatcher::add_worker(WorkerId worker, uint64_t cache_bytes) {
+  hosts_.emplace(worker, Host{PrefixIndex(cache_bytes / page_bytes_), cache_bytes});
+  for (auto& [id, tracked] : sequences_) {
+    if (tracked.worker == 0) assign(tracked);
+  }
+}
+
+void Dispatcher::remove_worker(WorkerId worker) {
+  const auto gone = hosts_.extract(worker);
+  if (gone.empty()) return;
+  past_preemptions_ += gone.mapped().stats.preemptions;
+  for (const SequenceId id : gone.mapped().sequences) sequences_.at(id).worker = 0;
+  for (const SequenceId id : gone.mapped().sequences) {
+    const auto found = sequences_.find(id);
+    if (found == sequences_.end()) continue;
+    if (++found->second.losses < kMostLosses) {
+      ++resumed_;
+      assign(found->second);
+    } else {
+      forget(id);
+      events_.stranded(id, fmt::format("{} attention workers in a row were lost while they ran this request",
+                                       kMostLosses));
+    }
+  }
+  publish();
+}
+
+void Dispatcher::add(SequenceRequest request) {
+  const SequenceId id = request.id;
+  assign(sequences_[id] = {std::move(request)});
+}
+
+void Dispatcher::assign(Tracked& tracked) {
+  const std::vector<TokenId>& history = tracked.request.start.history;
+  const std::vector<uint64_t> hashes = page_hashes(tracked.request.cache_scope, history);
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for (const auto& [worker, host] : hosts_) {
+    const int unknown = static_cast<int>(history.size()) - host.prefixes.known_tokens(hashes);
+    const int64_t cost =
+        kRecomputeWeight * unknown + host.to_compute + kSequenceWeight * std::ssize(host.sequences);
+    // Between equals, the worker that has been given least goes first.
+    if (cost > least || (cost == least && host.given >= hosts_.at(tracked.worker).given)) continue;
+    least = cost;
+    tracked.worker = worker;
+    tracked.to_compute = unknown;
+  }
+  if (tracked.worker == 0) return;
+  Host& host = hosts_.at(tracked.worker);
+  host.prefixes.note(hashes);
+  host.sequences.insert(tracked.request.id);
+  host.to_compute += tracked.to_compute;
+  host.given += tracked.to_compute;
+  send_(tracked.worker, AddSequence{tracked.request});
+}
+
+void Dispatcher::remove(SequenceId id) {
+  const auto found = sequences_.find(id);
+  if (found == sequences_.end()) return;
+  if (found->second.worker != 0) send_(found->second.worker, RemoveSequence{id});
+  forget(id);
+}
+
+void Dispatcher::forget(SequenceId id) {
+  const auto node = sequences_.extract(id);
+  const Tracked& tracked = node.mapped();
+  if (tracked.worker == 0) return;
+  Host& host = hosts_.at(tracked.worker);
+  host.sequences.erase(id);
+  host.to_compute -= tracked.to_compute;
+  host.prefixes.note(page_hashes(tracked.request.cache_scope, tracked.request.start.history));
+}
+
+void Dispatcher::check(const Tracked& tracked, const Progress& progress) const {
+  if (!progress.error.empty() && progress.ended) return;
+  const SequenceStart& start = tracked.request.start;
+  const bool generates = std::ssize(start.history) < tracked.request.max_length;
+  const bool ends = std::ssize(start.history) + 1 >= tracked.request.max_length;
+  const int scores = start.sampling.prompt_logprobs && !tracked.first ? start.prompt_tokens - 1 : 0;
+  if (!progress.error.empty() || progress.token.has_value() != generates || progress.ended != ends ||
+      progress.token.value_or(0) < 0 || progress.token.value_or(0) >= vocab_size_ ||
+      progress.logprobs.has_value() != (generates && start.sampling.logprobs) ||
+      std::ssize(progress.prompt_logprobs) != scores) {
+    fail("it reports progress that does not fit sequence {}", progress.sequence);
+  }
+}
+
+void Dispatcher::stepped(WorkerId worker, Stepped news, Seconds now) {
+  if (!has(worker)) fail("it reports a step, but was given no sequences");
+  hosts_.at(worker).stats = news.stats;
+  publish();
+  for (Progress& progress : news.progress) {
+    const auto found = sequences_.find(progress.sequence);
+    if (found == sequences_.end() || found->second.worker != worker) continue;
+    Tracked& tracked = found->second;
+    check(tracked, progress);
+    if (!tracked.first) {
+      const Seconds admitted = std::max(tracked.request.arrival, now - (news.clock - progress.admitted));
+      tracked.first = {std::clamp(progress.cached_tokens, 0, tracked.request.start.prompt_tokens), admitted};
+    }
+    progress.cached_tokens = tracked.first->cached_tokens;
+    progress.admitted = tracked.first->admitted;
+    hosts_.at(worker).to_compute -= std::exchange(tracked.to_compute, 0);
+    tracked.losses = 0;
+    if (progress.token) tracked.request.start.history.push_back(*progress.token);
+    if (progress.ended) forget(progress.sequence);
+    events_.progress(std::move(progress));
+  }
+}
+
+void Dispatcher::strand_all(const std::string& reason) {
+  while (!sequences_.empty()) {
+    const SequenceId id = sequences_.begin()->first;
+    remove(id);
+    events_.stranded(id, reason);
+  }
+}
+
+void Dispatcher::publish() {
+  SchedulerStats total{.preemptions = past_preemptions_};
+  uint64_t cache_bytes = 0;
+  for (const auto& [worker, host] : hosts_) {
+    total.running += host.stats.running;
+    total.held_bytes += host.stats.held_bytes;
+    total.preemptions += host.stats.preemptions;
+    cache_bytes += host.cache_bytes;
+  }
+  if (events_.stats) events_.stats(total, cache_bytes);
+}
+
+}  // namespace cleave

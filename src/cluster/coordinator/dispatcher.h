@@ -1,0 +1,78 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "cluster/coordinator/prefix_index.h"
+#include "cluster/coordinator/send.h"
+#include "cluster/runner.h"
+
+namespace cleave {
+
+// Gives sequences to attention workers, and remembers every token of theirs. When a worker is lost, another
+// goes on from exactly the tokens that were passed on, so none is repeated or missed.
+class Dispatcher {
+ public:
+  Dispatcher(int vocab_size, uint64_t page_bytes, Send send)
+      : vocab_size_(vocab_size), page_bytes_(page_bytes), send_(std::move(send)) {}
+
+  void listen(RunnerEvents events) { events_ = std::move(events); }
+
+  void add_worker(WorkerId worker, uint64_t cache_bytes);
+  void remove_worker(WorkerId worker);
+  bool has(WorkerId worker) const { return hosts_.contains(worker); }
+  bool has_workers() const { return !hosts_.empty(); }
+
+  // It waits here while there is no worker.
+  void add(SequenceRequest request);
+  void remove(SequenceId id);
+
+  // Throws if the worker reports what it cannot have computed. `now` is on the clock of the requests'
+  // arrival.
+  void stepped(WorkerId worker, Stepped news, Seconds now);
+
+  void strand_all(const std::string& reason);
+
+  size_t sequences_of(WorkerId worker) const { return has(worker) ? hosts_.at(worker).sequences.size() : 0; }
+  uint64_t resumed() const { return resumed_; }
+
+ private:
+  // What came with a sequence's first token, which a later worker could not know.
+  struct Beginning {
+    int cached_tokens;
+    Seconds admitted;
+  };
+
+  struct Tracked {
+    SequenceRequest request;
+    WorkerId worker = 0;
+    int to_compute = 0;  // before its next token, by our guess
+    int losses = 0;      // of its worker, since its last token
+    std::optional<Beginning> first;
+  };
+
+  struct Host {
+    PrefixIndex prefixes;
+    uint64_t cache_bytes;
+    std::set<SequenceId> sequences;
+    int64_t to_compute = 0;
+    int64_t given = 0;
+    SchedulerStats stats;
+  };
+
+  void assign(Tracked& tracked);
+  void check(const Tracked& tracked, const Progress& progress) const;
+  void forget(SequenceId id);
+  void publish();
+
+  int vocab_size_;
+  uint64_t page_bytes_;
+  Send send_;
+  RunnerEvents events_;
+  std::map<WorkerId, Host> hosts_;
+  std::map<SequenceId, Tracked> sequences_;
+  uint64_t resumed_ = 0;
+  uint64_t past_preemptions_ = 0;  // of workers that are gone
+};
+
+}  // namespace cleave

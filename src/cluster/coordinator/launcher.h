@@ -1,0 +1,58 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cluster/topology.h"
+#include "scheduler/sequence.h"
+
+namespace cleave {
+
+// A worker that the server starts itself.
+struct WorkerLaunch {
+  std::string name;
+  Role role = Role::expert;
+  std::optional<int> threads;
+  std::optional<uint64_t> memory_bytes;
+};
+
+struct LaunchPlan {
+  std::string program;
+  std::string secret;
+  std::vector<WorkerLaunch> workers;
+};
+
+// The command line of the worker, but for where it joins.
+std::vector<std::string> worker_arguments(const WorkerLaunch& worker);
+
+// Keeps the server's own workers running, until it is destroyed. One thread makes, uses and destroys it.
+class Launcher {
+ public:
+  virtual ~Launcher() = default;
+
+  // Starts the workers that are not running; called several times a second. Returns what has gone wrong since
+  // the last call, if anything.
+  virtual std::optional<std::string> tend() = 0;
+
+  // Kills this worker, which may be frozen, so that a new one takes its place.
+  virtual void replace(const std::string& name) = 0;
+
+  // How long a worker may take from its start to joining.
+  virtual Seconds patience() const = 0;
+};
+
+// Child processes, which join over socket pairs; `adopt` gets our end of each. They read the files at
+// `model`.
+std::unique_ptr<Launcher> make_local_launcher(LaunchPlan plan, std::string model,
+                                              std::function<void(int)> adopt);
+
+// Actors on a Ray cluster. `listen` is told the address of this machine that they can reach, and returns the
+// one for them to join at.
+std::unique_ptr<Launcher> make_ray_launcher(
+    LaunchPlan plan, std::string ray_address,
+    const std::function<std::string(const std::string& host)>& listen);
+
+}  // namespace cleave

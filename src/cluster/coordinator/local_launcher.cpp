@@ -1,0 +1,96 @@
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "cluster/clock.h"
+#include "cluster/coordinator/child_process.h"
+#include "cluster/coordinator/launcher.h"
+
+namespace cleave {
+namespace {
+
+// Between starts of one worker. It doubles while the worker keeps dying young.
+constexpr Seconds kShortLife = 1;
+constexpr Seconds kShortestPause = 0.25;
+constexpr Seconds kLongestPause = 8;
+
+class LocalLauncher final : public Launcher {
+ public:
+  LocalLauncher(LaunchPlan plan, std::string model, std::function<void(int)> adopt)
+      : plan_(std::move(plan)),
+        model_(std::move(model)),
+        adopt_(std::move(adopt)),
+        slots_(plan_.workers.size()) {}
+
+  std::optional<std::string> tend() override {
+    std::optional<std::string> fault;
+    for (size_t i = 0; i < slots_.size(); ++i) {
+      Slot& slot = slots_[i];
+      if (slot.process) {
+        const std::optional<std::string> ending = slot.process->ending();
+        if (!ending) continue;
+        fault = fmt::format("worker {} {}", plan_.workers[i].name, *ending);
+        slot.process.reset();
+        slot.pause = steady_seconds() - slot.started < kShortLife ? std::min(2 * slot.pause, kLongestPause)
+                                                                  : kShortestPause;
+      }
+      if (steady_seconds() < slot.started + slot.pause) continue;
+      slot.started = steady_seconds();
+      try {
+        slot.process = start(plan_.workers[i]);
+      } catch (const std::exception& error) {
+        fault = error.what();
+      }
+    }
+    return fault;
+  }
+
+  void replace(const std::string& name) override {
+    for (size_t i = 0; i < slots_.size(); ++i) {
+      if (plan_.workers[i].name == name && slots_[i].process) slots_[i].process->kill();
+    }
+  }
+
+  Seconds patience() const override { return 2 * kLongestPause; }
+
+ private:
+  struct Slot {
+    std::unique_ptr<ChildProcess> process;
+    Seconds started = -kLongestPause;
+    Seconds pause = kShortestPause;
+  };
+
+  std::unique_ptr<ChildProcess> start(const WorkerLaunch& worker) const {
+    std::vector<std::string> arguments = worker_arguments(worker);
+    arguments.insert(arguments.end(),
+                     {"--join", fmt::format("fd:{}", ChildProcess::kSocket), "--model", model_});
+    const auto [ours, theirs] = make_socket_pair();
+    adopt_(ours);
+    // Unlike its arguments, a process's environment is hidden from other users.
+    return std::make_unique<ChildProcess>(plan_.program, std::move(arguments),
+                                          std::vector{"CLEAVE_CLUSTER_SECRET=" + plan_.secret}, theirs);
+  }
+
+  LaunchPlan plan_;
+  std::string model_;
+  std::function<void(int)> adopt_;
+  std::vector<Slot> slots_;
+};
+
+}  // namespace
+
+std::vector<std::string> worker_arguments(const WorkerLaunch& worker) {
+  std::vector<std::string> arguments{"cleave",    "worker", "--name",
+                                     worker.name, "--role", std::string(role_name(worker.role))};
+  if (worker.threads) arguments.insert(arguments.end(), {"--threads", std::to_string(*worker.threads)});
+  if (worker.memory_bytes)
+    arguments.insert(arguments.end(), {"--memory", std::to_string(*worker.memory_bytes)});
+  return arguments;
+}
+
+std::unique_ptr<Launcher> make_local_launcher(LaunchPlan plan, std::string model,
+                                              std::function<void(int)> adopt) {
+  return std::make_unique<LocalLauncher>(std::move(plan), std::move(model), std::move(adopt));
+}
+
+}  // namespace cleave

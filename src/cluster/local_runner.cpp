@@ -1,0 +1,76 @@
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "cluster/runner.h"
+#include "cluster/stepper.h"
+#include "cluster/task_queue.h"
+
+namespace cleave {
+namespace {
+
+class LocalRunner final : public Runner {
+ public:
+  LocalRunner(std::unique_ptr<Worker> worker, const SchedulerOptions& options, WorkerView view)
+      : stepper_(std::move(worker), options), cache_bytes_(options.budget_bytes), view_(std::move(view)) {
+    thread_ = std::thread([this] { run(); });
+  }
+
+  ~LocalRunner() override {
+    tasks_.post([this] { stopping_ = true; });
+    thread_.join();
+  }
+
+  void post(std::function<void()> task) override { tasks_.post(std::move(task)); }
+  std::string unavailable() const override { return ""; }
+
+  Topology topology() const override {
+    const std::lock_guard lock(view_mutex_);
+    return {.workers = {view_}};
+  }
+
+  void listen(RunnerEvents events) override { events_ = std::move(events); }
+  void add(SequenceRequest request) override { stepper_.scheduler().add(std::move(request)); }
+
+  void remove(SequenceId id) override {
+    stepper_.scheduler().remove(id);
+    publish();
+  }
+
+ private:
+  void run() {
+    using std::chrono::milliseconds;
+    for (;;) {
+      tasks_.run(stepper_.scheduler().has_work() ? milliseconds(0) : std::chrono::hours(1));
+      if (stopping_) return;
+      if (!stepper_.scheduler().has_work()) continue;
+      for (Progress& progress : stepper_.step([this] { publish(); })) events_.progress(std::move(progress));
+    }
+  }
+
+  void publish() {
+    const SchedulerStats stats = stepper_.scheduler().stats();
+    events_.stats(stats, cache_bytes_);
+    const std::lock_guard lock(view_mutex_);
+    view_.load = stepper_.load();
+    view_.sequences = stats.running + stats.waiting;
+  }
+
+  TaskQueue tasks_;
+  Stepper stepper_;
+  uint64_t cache_bytes_;
+  RunnerEvents events_;
+  bool stopping_ = false;
+  mutable std::mutex view_mutex_;
+  WorkerView view_;
+  std::thread thread_;
+};
+
+}  // namespace
+
+std::unique_ptr<Runner> start_local_runner(std::unique_ptr<Worker> worker, const SchedulerOptions& options,
+                                           const WorkerView& view) {
+  return std::make_unique<LocalRunner>(std::move(worker), options, view);
+}
+
+}  // namespace cleave

@@ -1,0 +1,155 @@
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "blocks/mixer.h"
+#include "cluster/member/expert_store.h"
+#include "cluster/member/remote_experts.h"
+#include "cluster/member/roles.h"
+#include "cluster/stepper.h"
+#include "scheduler/footprint.h"
+
+namespace cleave {
+namespace {
+
+constexpr uint64_t kMebibyte = 1 << 20;
+
+SchedulerOptions scheduler_options(const Welcome& welcome, const ModelParts& parts,
+                                   const WorkerMeans& means) {
+  const ClusterSettings& settings = welcome.settings;
+  const uint64_t weights = parts.attention_bytes() + (settings.remote_experts ? 0 : parts.expert_bytes());
+  const uint64_t left = means.memory_bytes - std::min(means.memory_bytes, weights);
+  const StateSpec state = state_of(parts.model());
+  const uint64_t least = peak_bytes(state, 0, settings.max_model_len, settings.max_step_tokens);
+  if (!welcome.cache_bytes && left < least) {
+    fail("an attention worker needs {} MiB for weights and {} MiB for a context of {} tokens, and has {} MiB",
+         weights / kMebibyte, ceil_div(least, kMebibyte), settings.max_model_len,
+         means.memory_bytes / kMebibyte);
+  }
+  return {state, welcome.cache_bytes.value_or(std::max(least, left / 2)), settings.max_sequences,
+          settings.max_step_tokens};
+}
+
+// The server has checked all this; a mistake of its own must still not index past the logits.
+void check_request(const SequenceRequest& request, const ClusterSettings& settings, int vocab_size) {
+  const SequenceStart& start = request.start;
+  const Sampling& sampling = start.sampling;
+  const auto known = [&](TokenId token) { return token >= 0 && token < vocab_size; };
+  if (!std::ranges::all_of(start.history, known) || !std::ranges::all_of(sampling.allowed_tokens, known) ||
+      !std::ranges::all_of(sampling.stop_tokens, known) ||
+      !std::ranges::all_of(sampling.logit_bias, known, &std::pair<TokenId, float>::first) ||
+      start.prompt_tokens < 1 || start.prompt_tokens > std::ssize(start.history) ||
+      std::ssize(start.history) > request.max_length || request.max_length > settings.max_model_len ||
+      sampling.logprobs.value_or(0) < 0 || sampling.prompt_logprobs.value_or(0) < 0) {
+    fail("the server sent a sequence that this model cannot run");
+  }
+}
+
+class AttentionWorker {
+ public:
+  AttentionWorker(Membership& membership, const ModelParts& parts, const WorkerMeans& means)
+      : membership_(membership),
+        parts_(parts),
+        options_(scheduler_options(membership.welcome(), parts, means)),
+        format_(parts, membership.settings()),
+        peers_(membership, format_),
+        experts_(
+            parts, format_, membership, peers_, [this] { attend(); },
+            [this] { stepper_.scheduler().plan_ahead(); }),
+        stepper_(load(means.threads), options_) {}
+
+  [[noreturn]] void run() {
+    membership_.send(Ready{options_.budget_bytes});
+    for (;;) {
+      attend();
+      apply_orders();
+      if (!stepper_.scheduler().has_work()) {
+        membership_.fabric().wait(kIdleWait);
+        continue;
+      }
+      std::vector<Progress> progress = step();
+      // What ended a step may have been the loss of the server, or a frame that could not be trusted.
+      if (failure_) std::rethrow_exception(failure_);
+      if (steady_seconds() >= next_report_ || !stepper_.scheduler().has_work()) report();
+      membership_.send(Stepped{std::move(progress), stepper_.scheduler().stats(), steady_seconds()});
+    }
+  }
+
+ private:
+  std::unique_ptr<Worker> load(int threads) {
+    const ClusterSettings& settings = membership_.settings();
+    return load_worker(parts_.model(), parts_.checkpoint(),
+                       {threads, settings.kernels, settings.remote_experts ? &experts_ : nullptr,
+                        settings.remote_experts ? settings.tuning.micro_batches : 1});
+  }
+
+  std::vector<Progress> step() {
+    const Fabric::Busy busy(membership_.fabric());
+    return stepper_.step([] {});
+  }
+
+  // Also called in the middle of a step, when the scheduler must be left alone.
+  void attend() {
+    try {
+      for (ToWorker& message : peers_.attend()) {
+        if (const auto* routes = std::get_if<Routes>(&message)) {
+          experts_.set_routes(*routes);
+        } else {
+          orders_.push_back(std::move(message));
+        }
+      }
+    } catch (const std::exception&) {
+      failure_ = std::current_exception();
+      throw;
+    }
+  }
+
+  void apply_orders() {
+    for (ToWorker& order : std::exchange(orders_, {})) {
+      if (auto* added = std::get_if<AddSequence>(&order)) {
+        check_request(added->request, membership_.settings(), parts_.model().vocab_size);
+        added->request.arrival = steady_seconds();
+        stepper_.scheduler().add(std::move(added->request));
+      } else if (const auto* removed = std::get_if<RemoveSequence>(&order)) {
+        stepper_.scheduler().remove(removed->sequence);
+      } else {
+        fail("the server sent an attention worker a frame of kind {}", order.index());
+      }
+    }
+  }
+
+  void report() {
+    Report report{stepper_.load()};
+    if (membership_.settings().remote_experts) experts_.report(report);
+    membership_.send(report);
+    next_report_ = steady_seconds() + kReportInterval;
+  }
+
+  Membership& membership_;
+  const ModelParts& parts_;
+  SchedulerOptions options_;
+  FrameFormat format_;
+  Peers peers_;
+  RemoteExperts experts_;
+  Stepper stepper_;
+  std::vector<ToWorker> orders_;
+  std::exception_ptr failure_;
+  Seconds next_report_ = 0;
+};
+
+}  // namespace
+
+void work_on_attention(Membership& membership, const ModelParts& parts, const WorkerMeans& means) {
+  const Welcome& welcome = membership.welcome();
+  if (welcome.attention_digest && *welcome.attention_digest != parts.attention_digest()) {
+    fail("{}: the checkpoint differs from the server's in its attention weights",
+         parts.checkpoint().path().string());
+  }
+  for (ExpertId expert = 0; !welcome.settings.remote_experts && expert < std::ssize(parts.experts());
+       ++expert) {
+    check_expert(parts, welcome, expert);
+  }
+  AttentionWorker(membership, parts, means).run();
+}
+
+}  // namespace cleave

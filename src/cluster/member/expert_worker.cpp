@@ -1,0 +1,177 @@
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "base/error.h"
+#include "cluster/clock.h"
+#include "cluster/member/expert_store.h"
+#include "cluster/member/peers.h"
+#include "cluster/member/roles.h"
+#include "cluster/member/speed_probe.h"
+
+namespace cleave {
+namespace {
+
+class ExpertWorker {
+ public:
+  ExpertWorker(Membership& membership, const ModelParts& parts, const WorkerMeans& means)
+      : membership_(membership),
+        parts_(parts),
+        means_(means),
+        pool_(means.threads),
+        device_(make_device(membership.settings().kernels, pool_)),
+        format_(parts, membership.settings()),
+        peers_(membership, format_),
+        store_(parts, membership, means.threads) {}
+
+  [[noreturn]] void run() {
+    // Workers that can only be on one machine need no comparing.
+    const bool alone = membership_.welcome().host.empty() || membership_.settings().kernels == "ref";
+    membership_.send(Ready{means_.memory_bytes, alone ? 1 : probe_speed(*device_) / means_.threads});
+    for (;;) {
+      attend();
+      gather();
+      const bool worked = !waiting_.empty();
+      if (worked) serve(take_batch());
+      report();
+      membership_.fabric().wait(waiting_.empty() && !worked ? kIdleWait : std::chrono::milliseconds(0));
+    }
+  }
+
+ private:
+  struct Arrival {
+    std::shared_ptr<Peer> peer;
+    int lane;
+    ExpertRequest request;
+  };
+
+  void attend() {
+    for (ToWorker& message : peers_.attend()) {
+      auto* hold = std::get_if<Hold>(&message);
+      if (hold == nullptr) fail("the server sent an expert worker a frame of kind {}", message.index());
+      store_.hold(std::move(hold->experts));
+    }
+    store_.advance();
+  }
+
+  void gather() {
+    std::erase_if(listening_, [](const auto& peer) { return peer->link() == nullptr; });
+    for (const auto& [worker, peer] : peers_.all()) {
+      if (peer->link() != nullptr && listening_.insert(peer).second) {
+        for (int lane = 0; lane < kMaxLanes; ++lane) peer->link()->expect(lane, peer->request(lane));
+      }
+      for (int lane = 0; lane < kMaxLanes; ++lane) receive(peer, lane);
+    }
+    std::erase_if(waiting_, [](const Arrival& arrival) { return arrival.peer->link() == nullptr; });
+  }
+
+  void receive(const std::shared_ptr<Peer>& peer, int lane) {
+    if (peer->link() == nullptr || peer->link()->sending(lane)) return;
+    const std::optional<size_t> size = peer->link()->received(lane);
+    if (!size) return;
+    try {
+      waiting_.push_back({peer, lane, format_.read_request(peer->request(lane).first(*size))});
+    } catch (const Error& error) {
+      peers_.give_up(*peer, error.what());
+    }
+  }
+
+  // The oldest request, and those of other workers for the same layer. A worker's own second micro-batch
+  // stays behind, or the two would fall into step and its attention would stand idle.
+  std::vector<Arrival> take_batch() {
+    std::vector<Arrival> batch;
+    const int layer = waiting_.front().request.header.layer;
+    int room = membership_.settings().max_step_tokens;
+    std::erase_if(waiting_, [&](const Arrival& arrival) {
+      const RequestHeader& header = arrival.request.header;
+      if (header.layer != layer || header.rows > room ||
+          std::ranges::count(batch, arrival.peer, &Arrival::peer) > 0) {
+        return false;
+      }
+      if (std::ranges::all_of(arrival.request.calls, [&](const ExpertCall& call) {
+            return store_.holds(parts_.first_expert(layer) + call.expert);
+          })) {
+        room -= header.rows;
+        batch.push_back(arrival);
+      } else {
+        reply(arrival, 0);
+      }
+      return true;
+    });
+    return batch;
+  }
+
+  void serve(const std::vector<Arrival>& batch) {
+    if (batch.empty()) return;
+    const Fabric::Busy busy(membership_.fabric());
+    const Seconds begin = steady_seconds();
+    int rows = 0;
+    calls_.clear();
+    for (const Arrival& arrival : batch) {
+      for (const ExpertCall& call : arrival.request.calls) calls_.push_back({rows + call.row, call.expert});
+      rows += arrival.request.header.rows;
+    }
+    const Rows in = inputs_.rows(rows, parts_.model().hidden_size);
+    rows = 0;
+    for (const Arrival& arrival : batch) {
+      for (int row = 0; row < arrival.request.header.rows; ++row)
+        format_.read_row(arrival.request, row, in[rows++]);
+    }
+    const Rows outputs = outputs_.rows(static_cast<int>(calls_.size()), in.width);
+    device_->run_experts(in, store_.layer(batch.front().request.header.layer), calls_, outputs);
+
+    int call = 0;
+    for (const Arrival& arrival : batch) {
+      const int sums = arrival.request.header.sums;
+      terms_.clear();
+      for (const float weight : arrival.request.weights) terms_.push_back({outputs[call++], weight});
+      device_->combine(terms_, arrival.request.ends,
+                       format_.reply_rows(sums, arrival.peer->reply(arrival.lane).data()));
+      reply(arrival, sums);
+    }
+    ++load_.batches;
+    load_.rows += calls_.size();
+    load_.busy_seconds += steady_seconds() - begin;
+  }
+
+  void reply(const Arrival& arrival, int sums) {
+    const auto frame = format_.start_reply(sums, arrival.peer->reply(arrival.lane).data());
+    arrival.peer->link()->expect(arrival.lane, arrival.peer->request(arrival.lane));
+    arrival.peer->link()->send(arrival.lane, frame);
+    load_.sent_bytes += frame.size();
+  }
+
+  void report() {
+    if (load_.batches == reported_batches_ || steady_seconds() < next_report_) return;
+    membership_.send(Report{load_});
+    reported_batches_ = load_.batches;
+    next_report_ = steady_seconds() + kReportInterval;
+  }
+
+  Membership& membership_;
+  const ModelParts& parts_;
+  WorkerMeans means_;
+  ThreadPool pool_;
+  std::unique_ptr<Device> device_;
+  FrameFormat format_;
+  Peers peers_;
+  ExpertStore store_;
+
+  std::set<std::shared_ptr<Peer>> listening_;
+  std::vector<Arrival> waiting_;  // oldest first
+  std::vector<ExpertCall> calls_;
+  std::vector<Term> terms_;
+  Scratch inputs_, outputs_;
+
+  WorkerLoad load_;
+  uint64_t reported_batches_ = 0;
+  Seconds next_report_ = 0;
+};
+
+}  // namespace
+
+void work_on_experts(Membership& membership, const ModelParts& parts, const WorkerMeans& means) {
+  ExpertWorker(membership, parts, means).run();
+}
+
+}  // namespace cleave

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "cluster/model_parts.h"
+#include "comm/channel.h"
+
+namespace cleave {
+
+struct JoinOptions {
+  Role role = Role::expert;
+  std::string name;
+  std::optional<int> threads;
+  std::optional<uint64_t> memory_bytes;
+
+  // Opens this machine's copy of the model that the server names.
+  std::function<ModelParts(const std::string& model)> open_model;
+};
+
+// Works for the server until it is gone, and then throws Unavailable. Throws Error, and tells the server, if
+// this worker cannot do the job: another checkpoint, a CPU without the server's kernels, too little memory.
+[[noreturn]] void join_and_work(std::unique_ptr<Channel> channel, const JoinOptions& options);
+
+}  // namespace cleave

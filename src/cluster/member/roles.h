@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+
+#include "cluster/member/membership.h"
+#include "cluster/model_parts.h"
+
+namespace cleave {
+
+struct WorkerMeans {
+  int threads = 1;
+  uint64_t memory_bytes = 0;  // for weights and cache
+};
+
+// Each works until the server is gone, and then throws Unavailable.
+[[noreturn]] void work_on_attention(Membership& membership, const ModelParts& parts,
+                                    const WorkerMeans& means);
+[[noreturn]] void work_on_experts(Membership& membership, const ModelParts& parts, const WorkerMeans& means);
+
+inline constexpr Seconds kReportInterval = 0.25;
+inline constexpr std::chrono::milliseconds kIdleWait{250};
+
+}  // namespace cleave

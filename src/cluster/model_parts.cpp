@@ -1,0 +1,114 @@
+#include "cluster/model_parts.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "cluster/codec.h"
+
+namespace cleave {
+namespace {
+
+// Every weight inside a part of a description. Experts are entered only when they are that part.
+template <class Part>
+void collect_weights(const Part& part, std::vector<const Weight*>& found) {
+  if constexpr (std::is_same_v<Part, Weight>) {
+    found.push_back(&part);
+  } else if constexpr (codec::Scalar<Part> || std::is_same_v<Part, std::vector<ExpertSpec>>) {
+    return;
+  } else if constexpr (codec::List<Part>) {
+    for (const auto& item : part) collect_weights(item, found);
+  } else if constexpr (codec::kIs<Part, std::optional>) {
+    if (part) collect_weights(*part, found);
+  } else if constexpr (codec::kIs<Part, std::variant>) {
+    std::visit([&](const auto& chosen) { collect_weights(chosen, found); }, part);
+  } else {
+    boost::pfr::for_each_field(part, [&](const auto& field) { collect_weights(field, found); });
+  }
+}
+
+template <class Part>
+std::vector<StoredTensor> tensors_of(const Part& part, const Checkpoint& checkpoint) {
+  std::vector<const Weight*> weights;
+  collect_weights(part, weights);
+  std::vector<StoredTensor> tensors;
+  tensors.reserve(weights.size());
+  for (const Weight* weight : weights) tensors.push_back(checkpoint.find(*weight));
+  return tensors;
+}
+
+uint64_t total_bytes(const std::vector<StoredTensor>& tensors) {
+  uint64_t bytes = 0;
+  for (const StoredTensor& tensor : tensors) bytes += tensor.bytes();
+  return bytes;
+}
+
+// It tells mistakes apart, not forgeries: whoever can join could send wrong numbers anyway.
+uint64_t digest(uint64_t hash, const std::vector<StoredTensor>& tensors,
+                int64_t most_bytes_each = std::numeric_limits<int64_t>::max()) {
+  constexpr int64_t kReadBytes = 256 << 10;
+  std::vector<std::byte> buffer;
+  for (const StoredTensor& tensor : tensors) {
+    hash += static_cast<uint64_t>(tensor.dtype);
+    const int64_t end = std::min(tensor.bytes(), most_bytes_each);
+    for (int64_t at = 0; at < end; at += kReadBytes) {
+      buffer.resize(std::min(kReadBytes, end - at));
+      tensor.source->read(tensor.offset + at, buffer);
+      hash = XXH3_64bits_withSeed(buffer.data(), buffer.size(), hash);
+    }
+  }
+  return hash;
+}
+
+}  // namespace
+
+ModelParts::ModelParts(ModelSpec model, std::shared_ptr<const Checkpoint> checkpoint)
+    : model_(std::move(model)),
+      checkpoint_(std::move(checkpoint)),
+      attention_bytes_(total_bytes(tensors_of(model_, *checkpoint_))) {
+  for (int layer = 0; layer < std::ssize(model_.layers); ++layer) {
+    first_experts_.push_back(static_cast<ExpertId>(experts_.size()));
+    for (int index = 0; index < experts_in(layer); ++index) {
+      experts_.push_back(
+          {layer, index, total_bytes(tensors_of(model_.layers[layer].ffn.experts[index], *checkpoint_))});
+      expert_bytes_ += experts_.back().bytes;
+    }
+  }
+}
+
+const ExpertSpec& ModelParts::spec(ExpertId expert) const {
+  return model_.layers[experts_[expert].layer].ffn.experts[experts_[expert].index];
+}
+
+int ModelParts::most_calls_a_token() const {
+  int most = 1;
+  for (const LayerSpec& layer : model_.layers) {
+    if (layer.ffn.router) most = std::max(most, layer.ffn.router->top_k);
+  }
+  return most;
+}
+
+void ModelParts::check(const std::vector<ExpertId>& experts) const {
+  for (const ExpertId expert : experts) {
+    if (expert < 0 || expert >= std::ssize(experts_)) fail("a frame names the unknown expert {}", expert);
+  }
+}
+
+uint64_t ModelParts::fingerprint() const {
+  constexpr int64_t kSampleBytes = 256;
+  const std::string description = codec::encode(model_);
+  uint64_t hash = digest(XXH3_64bits(description.data(), description.size()),
+                         tensors_of(model_, *checkpoint_), kSampleBytes);
+  for (const ExpertId expert : first_experts_)
+    hash = digest(hash, tensors_of(spec(expert), *checkpoint_), kSampleBytes);
+  return hash;
+}
+
+uint64_t ModelParts::attention_digest() const { return digest(0, tensors_of(model_, *checkpoint_)); }
+
+uint64_t ModelParts::expert_digest(ExpertId expert) const {
+  return digest(0, tensors_of(spec(expert), *checkpoint_));
+}
+
+}  // namespace cleave

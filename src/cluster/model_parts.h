@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "cluster/protocol.h"
+#include "plan/model_spec.h"
+
+namespace cleave {
+
+// A model as it is shared out: what stays with attention, and the experts one by one.
+class ModelParts {
+ public:
+  struct ExpertPart {
+    int layer;
+    int index;  // within its layer
+    uint64_t bytes;
+  };
+
+  ModelParts(ModelSpec model, std::shared_ptr<const Checkpoint> checkpoint);
+
+  const ModelSpec& model() const { return model_; }
+  const Checkpoint& checkpoint() const { return *checkpoint_; }
+
+  const std::vector<ExpertPart>& experts() const { return experts_; }
+  ExpertId first_expert(int layer) const { return first_experts_[layer]; }
+  int experts_in(int layer) const { return static_cast<int>(model_.layers[layer].ffn.experts.size()); }
+  const ExpertSpec& spec(ExpertId expert) const;
+  int most_calls_a_token() const;
+
+  // Throws unless all are experts of this model.
+  void check(const std::vector<ExpertId>& experts) const;
+
+  uint64_t attention_bytes() const { return attention_bytes_; }
+  uint64_t expert_bytes() const { return expert_bytes_; }
+
+  // Quick: of the description, and the first bytes of the attention side and of each layer's first expert.
+  uint64_t fingerprint() const;
+
+  // These read every byte of their part.
+  uint64_t attention_digest() const;
+  uint64_t expert_digest(ExpertId expert) const;
+
+ private:
+  ModelSpec model_;
+  std::shared_ptr<const Checkpoint> checkpoint_;
+  std::vector<ExpertPart> experts_;
+  std::vector<ExpertId> first_experts_;
+  uint64_t attention_bytes_ = 0;
+  uint64_t expert_bytes_ = 0;
+};
+
+}  // namespace cleave

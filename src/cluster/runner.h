@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "cluster/topology.h"
+#include "scheduler/scheduler.h"
+#include "worker/worker.h"
+
+namespace cleave {
+
+// Called on the runner's thread. They may call its add() and remove().
+struct RunnerEvents {
+  std::function<void(Progress)> progress;
+
+  // There are no workers to finish this sequence.
+  std::function<void(SequenceId, const std::string& reason)> stranded;
+
+  std::function<void(const SchedulerStats&, uint64_t cache_bytes)> stats;
+};
+
+// Turns sequences into tokens, in this process or on a cluster. It has a thread of its own.
+class Runner {
+ public:
+  // Runs the tasks that were posted before it.
+  virtual ~Runner() = default;
+
+  // These three may be called from any thread.
+  virtual void post(std::function<void()> task) = 0;
+  virtual std::string unavailable() const = 0;  // why no sequence should be added now; empty if one may
+  virtual Topology topology() const = 0;
+
+  // These only on its own.
+  virtual void listen(RunnerEvents events) = 0;
+  virtual void add(SequenceRequest request) = 0;
+  virtual void remove(SequenceId id) = 0;
+};
+
+// `view` describes this process in the topology.
+std::unique_ptr<Runner> start_local_runner(std::unique_ptr<Worker> worker, const SchedulerOptions& options,
+                                           const WorkerView& view);
+
+}  // namespace cleave

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace cleave {
+
+// Never reused while the server runs; 0 is nobody.
+using WorkerId = uint32_t;
+
+enum class Role : uint8_t { attention, expert };
+
+constexpr std::string_view role_name(Role role) { return role == Role::attention ? "attention" : "expert"; }
+
+// Totals since the worker joined.
+struct WorkerLoad {
+  uint64_t batches = 0;  // steps of an attention worker, or passes of an expert worker through a layer
+  uint64_t rows = 0;     // tokens, or calls
+  uint64_t sent_bytes = 0;
+  double busy_seconds = 0;
+  double wait_seconds = 0;  // that an attention worker spent waiting for experts
+};
+
+struct LinkView {
+  WorkerId peer = 0;
+  std::string transport;  // empty until it is up
+};
+
+struct WorkerView {
+  WorkerId id = 0;
+  Role role = Role::attention;
+  std::string name;
+  std::string host;
+  int pid = 0;
+  int threads = 0;
+  bool ready = false;
+  uint64_t weight_bytes = 0;  // that it holds
+  uint64_t room_bytes = 0;    // for the cache, or for experts
+  WorkerLoad load;
+  std::vector<LinkView> links;
+
+  size_t sequences = 0;                   // of an attention worker
+  double speed = 0;                       // of an expert worker, relative to the others
+  std::vector<std::vector<int>> experts;  // that an expert worker holds, for each layer
+};
+
+struct Topology {
+  std::string unavailable;   // why requests are refused; empty when they are not
+  std::string join_address;  // empty when nothing listens
+  bool settled = true;       // no expert is on the move
+  std::vector<WorkerView> workers;
+  uint64_t workers_lost = 0;
+  uint64_t sequences_resumed = 0;
+  uint64_t experts_loaded = 0;
+};
+
+}  // namespace cleave

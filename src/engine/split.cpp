@@ -1,0 +1,123 @@
+#include "engine/split.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "base/host.h"
+#include "base/log.h"
+#include "blocks/mixer.h"
+#include "cluster/coordinator/coordinator.h"
+#include "engine/capacity.h"
+
+namespace cleave {
+namespace {
+
+std::string new_secret() {
+  const std::string bytes = random_bytes(32);
+  return fmt::format("{:02x}", fmt::join(std::vector<unsigned char>(bytes.begin(), bytes.end()), ""));
+}
+
+// Expert workers come first, since they get the threads that are left over.
+std::vector<WorkerLaunch> name_workers(const SplitOptions& split) {
+  std::vector<WorkerLaunch> workers;
+  for (const auto& [role, count] :
+       {std::pair(Role::expert, split.expert_workers), {Role::attention, split.attention_workers}}) {
+    for (int i = 0; i < count; ++i) workers.push_back({fmt::format("{}-{}", role_name(role), i), role});
+  }
+  return workers;
+}
+
+void share_threads(int threads, std::vector<WorkerLaunch>& workers) {
+  const auto count = static_cast<int>(workers.size());
+  for (int i = 0; i < count; ++i)
+    workers[i].threads = std::max(1, threads / count + (i < threads % count ? 1 : 0));
+}
+
+// Gives local expert workers their memory, and returns the cache of each attention worker.
+uint64_t share_memory(const EngineOptions& options, const ModelParts& parts,
+                      std::vector<WorkerLaunch>& workers) {
+  const SplitOptions& split = options.split;
+  const uint64_t available = available_memory();
+  const uint64_t attention =
+      split.attention_workers *
+      (parts.attention_bytes() + (split.has_remote_experts() ? 0 : parts.expert_bytes()));
+  uint64_t experts = parts.expert_bytes() * std::min(split.expert_replicas, split.expert_workers);
+  // Workers that join may take the experts for which there is no room here.
+  if (split.is_open()) experts = std::min(experts, (available - std::min(available, attention)) / 4 * 3);
+  check_weights_fit(attention + experts, available);
+
+  const uint64_t left = available - attention - experts;
+  const uint64_t cache = cache_budget(options, left / std::max(1, split.attention_workers));
+  const uint64_t spare = left - std::min(left, cache * split.attention_workers);
+  for (WorkerLaunch& worker : workers) {
+    if (worker.role == Role::expert) worker.memory_bytes = (experts + spare / 2) / split.expert_workers;
+  }
+  return cache;
+}
+
+}  // namespace
+
+void check_split(const SplitOptions& split) {
+  if (split.attention_workers < 0 || split.expert_workers < 0) fail("a number of workers cannot be negative");
+  if (split.expert_replicas < 1)
+    fail("--expert-replicas must be at least 1, but is {}", split.expert_replicas);
+  if (split.tuning.wire_format != WireFormat::exact && !split.has_remote_experts()) {
+    fail("--wire-format needs expert workers: give --expert-workers or --cluster-listen");
+  }
+  if (!split.listen.empty()) {
+    if (split.secret.empty())
+      fail("--cluster-listen needs a secret to share with the workers: set CLEAVE_CLUSTER_SECRET");
+    return;
+  }
+  if (split.is_split() && split.attention_workers == 0) {
+    fail("--attention-workers must be at least 1, unless --cluster-listen lets one join");
+  }
+  if (split.expert_replicas > std::max(1, split.expert_workers)) {
+    fail("--expert-replicas is {}, which needs as many expert workers, but --expert-workers is {}",
+         split.expert_replicas, split.expert_workers);
+  }
+}
+
+std::unique_ptr<Runner> start_split(const EngineOptions& options,
+                                    std::shared_ptr<const Checkpoint> checkpoint, const ModelSpec& model,
+                                    ModelInfo& info) {
+  const SplitOptions& split = options.split;
+  CoordinatorOptions cluster{.parts = std::make_shared<const ModelParts>(model, std::move(checkpoint)),
+                             .expert_replicas = split.expert_replicas,
+                             .listen = split.listen,
+                             .takes_remote_workers = split.is_open(),
+                             .secret = split.secret.empty() ? new_secret() : split.secret,
+                             .remote_cache_bytes = options.kv_cache_memory};
+  LaunchPlan launch{split.program, cluster.secret, name_workers(split)};
+  const bool local = split.ray.empty();
+  if (local) cluster.local_cache_bytes = share_memory(options, *cluster.parts, launch.workers);
+  if (local || options.threads) share_threads(info.threads, launch.workers);
+  info.kv_cache_bytes = cluster.local_cache_bytes.value_or(options.kv_cache_memory.value_or(0));
+  if ((local && split.attention_workers > 0) || options.kv_cache_memory) {
+    info.max_model_len = fitting_context(options, info.max_model_len, state_of(model), info.kv_cache_bytes);
+  }
+  cluster.settings = {options.model,
+                      cluster.parts->fingerprint(),
+                      info.kernels,
+                      info.max_model_len,
+                      options.max_num_seqs,
+                      options.max_num_batched_tokens,
+                      split.has_remote_experts(),
+                      split.tuning};
+  for (const WorkerLaunch& worker : launch.workers) cluster.launched.push_back(worker.name);
+  const std::string path = std::filesystem::absolute(cluster.parts->checkpoint().path());
+  // A worker elsewhere has another working directory, but may share the file system.
+  if (std::filesystem::exists(options.model)) cluster.settings.model = path;
+  cluster.make_launcher = [launch, path, ray = split.ray](const Entrances& entrances) {
+    return ray.empty() ? make_local_launcher(launch, path, entrances.adopt)
+                       : make_ray_launcher(launch, ray, entrances.listen);
+  };
+  log::info("Splitting the model: starting {} attention and {} expert workers", split.attention_workers,
+            split.expert_workers);
+  return start_coordinator(std::move(cluster));
+}
+
+}  // namespace cleave

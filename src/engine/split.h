@@ -1,0 +1,19 @@
+#pragma once
+
+#include <memory>
+
+#include "cluster/runner.h"
+#include "engine/engine.h"
+
+namespace cleave {
+
+// Throws for options that contradict each other.
+void check_split(const SplitOptions& split);
+
+// Shares out this machine's threads and memory, starts the workers and waits for them. It completes `info`,
+// whose context is the one wanted until then.
+std::unique_ptr<Runner> start_split(const EngineOptions& options,
+                                    std::shared_ptr<const Checkpoint> checkpoint, const ModelSpec& model,
+                                    ModelInfo& info);
+
+}  // namespace cleave

@@ -1,0 +1,35 @@
+#include "worker/lane_choice.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace cleave {
+namespace {
+
+// The other choice gets a step after this many, since contexts grow and workers come and go.
+constexpr int kLongestStreak = 32;
+
+int size_class(int rows) { return std::bit_width(static_cast<unsigned>(rows - 1)); }
+
+}  // namespace
+
+int LaneChoice::choose(int rows) const {
+  if (fixed_ != 0 || rows == 1) return std::min(rows, std::max(fixed_, 1));
+  const auto found = records_.find(size_class(rows));
+  if (found == records_.end()) return 2;
+  const Record& record = found->second;
+  if (record.streak >= kLongestStreak) return 3 - record.last_lanes;
+  return record.row_seconds[0] <= record.row_seconds[1] ? 1 : 2;
+}
+
+void LaneChoice::observe(int rows, int lanes, double seconds) {
+  Record& record = records_[size_class(rows)];
+  record.streak = lanes == record.last_lanes ? record.streak + 1 : 1;
+  record.last_lanes = lanes;
+  double& estimate = record.row_seconds[lanes - 1];
+  const double measured = seconds / rows;
+  // One slow step may be a pause of the machine or a failover, so it counts for little.
+  estimate = record.streak == 1 ? measured : 0.75 * estimate + 0.25 * std::min(measured, 1.5 * estimate);
+}
+
+}  // namespace cleave

@@ -1,0 +1,144 @@
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "base/error.h"
+#include "cluster/coordinator/dispatcher.h"
+#include "cluster/coordinator/expert_director.h"
+#include "cluster/coordinator/link_broker.h"
+#include "worker/random_model.h"
+
+namespace cleave {
+namespace {
+
+// Plays the workers' part in making links, but for those that have a `broken` end.
+class Links : public testing::Test {
+ protected:
+  std::optional<LinkBroker::Verdict> run(Seconds now, WorkerId broken) {
+    auto verdict = broker_.review(now);
+    for (const auto& [worker, order] : std::exchange(orders_, {})) {
+      if (worker != broken && order.peer != broken) broker_.up(worker, {order.link, "tcp"});
+      links_[{worker, order.peer}] = order.link;
+    }
+    return verdict;
+  }
+
+  void join(WorkerId worker, Role role, WorkerId broken = 0) {
+    broker_.add(worker, role, "host", 0);
+    run(0, broken);
+  }
+
+  std::vector<std::pair<WorkerId, OpenLink>> orders_;
+  std::map<std::pair<WorkerId, WorkerId>, LinkId> links_;
+  LinkBroker broker_{[this](WorkerId worker, const ToWorker& message) {
+                       if (const auto* order = std::get_if<OpenLink>(&message))
+                         orders_.emplace_back(worker, *order);
+                     },
+                     5};
+};
+
+TEST_F(Links, AnUnreachableNewcomerGetsNoWorkAndIsSentAway) {
+  join(1, Role::attention);
+  join(2, Role::expert);
+  join(3, Role::expert, 3);
+  EXPECT_TRUE(broker_.is_proven(2));
+  EXPECT_FALSE(broker_.is_proven(3));
+  EXPECT_FALSE(run(9, 3));
+  EXPECT_EQ(run(11, 3).value().worker, 3);
+}
+
+TEST_F(Links, TheEndThatReachesNobodyIsBlamedAndALinkThatComesBackIsNot) {
+  for (const WorkerId worker : {1, 2, 3, 4}) join(worker, worker <= 2 ? Role::attention : Role::expert);
+  broker_.lost(2, {links_[{2, 3}], "a hiccup"}, 20);
+  run(20, 0);
+  EXPECT_FALSE(run(40, 0));
+
+  for (const WorkerId expert : {3, 4}) broker_.lost(1, {links_[{1, expert}], "silence"}, 50);
+  EXPECT_FALSE(run(51, 1));
+  EXPECT_EQ(run(54, 1).value().worker, 1);
+}
+
+// Workers load a random part of their orders at a time, while others join and the load shifts.
+TEST(ExpertDirector, NoExpertIsEverShortOfReplicasWhileOthersMove) {
+  const ModelParts parts(harness::random_model(), std::make_shared<harness::RandomCheckpoint>());
+  std::map<WorkerId, std::set<ExpertId>> held;
+  std::map<WorkerId, Hold> orders;
+  ExpertDirector director(parts, 2, [&](WorkerId worker, const ToWorker& message) {
+    const Hold& hold = orders[worker] = std::get<Hold>(message);
+    std::erase_if(held[worker],
+                  [&](ExpertId expert) { return std::ranges::count(hold.experts, expert) == 0; });
+  });
+  harness::Random random(3);
+  bool started = false;
+  for (int round = 0; round < 600; ++round) {
+    if (round < 2 || (round % 100 == 0 && round <= 300)) director.add(round + 1, 1 << 20, 1 + round % 3);
+    if (round % 20 == 0 && round < 450) {
+      std::vector<uint32_t> calls(parts.experts().size(), 1000);
+      calls[random() % calls.size()] = 50000;
+      director.count_calls(calls);
+      director.rebalance();
+    }
+    director.steer();
+    for (const auto& [worker, hold] : orders) {
+      if (!hold.experts.empty()) held[worker].insert(hold.experts[random() % hold.experts.size()]);
+      director.holding(worker, {{held[worker].begin(), held[worker].end()}});
+    }
+    started = started || (round > 2 && director.is_settled());
+    for (ExpertId expert = 0; started && expert < std::ssize(parts.experts()); ++expert) {
+      ASSERT_GE(std::ranges::count_if(held, [&](const auto& entry) { return entry.second.contains(expert); }),
+                2);
+    }
+  }
+  EXPECT_TRUE(started && director.is_settled());
+  EXPECT_GT(director.experts_loaded(), 2 * parts.experts().size());
+}
+
+TEST(ExpertDirector, FullHostsNeverExceedTheirRoomAndStillSettle) {
+  const ModelParts parts(harness::random_model(), std::make_shared<harness::RandomCheckpoint>());
+  const uint64_t each = parts.experts().front().bytes;
+  std::map<WorkerId, Hold> orders;
+  ExpertDirector director(parts, 1, [&](WorkerId worker, const ToWorker& message) {
+    orders[worker] = std::get<Hold>(message);
+    EXPECT_LE(orders[worker].experts.size(), 4);
+  });
+  harness::Random random(4);
+  for (WorkerId worker = 1; worker <= 3; ++worker) director.add(worker, 4 * each, 1);
+  for (int round = 0; round < 50; ++round) {
+    std::vector<uint32_t> calls(parts.experts().size(), 1000);
+    calls[random() % calls.size()] = 1000000;
+    director.count_calls(calls);
+    director.rebalance();
+    while (director.steer()) {
+      for (const auto& [worker, hold] : orders) director.holding(worker, {hold.experts});
+    }
+    std::set<ExpertId> reachable;
+    for (const Route& route : director.routes().routes)
+      reachable.insert(route.experts.begin(), route.experts.end());
+    ASSERT_EQ(reachable.size(), parts.experts().size());
+    ASSERT_TRUE(director.is_settled());
+  }
+}
+
+TEST(Dispatcher, ResumesFromWhatWasPassedOnAndIgnoresTheLost) {
+  std::map<WorkerId, SequenceRequest> given;
+  std::vector<TokenId> tokens;
+  Dispatcher dispatcher(50, 1, [&](WorkerId worker, const ToWorker& message) {
+    given[worker] = std::get<AddSequence>(message).request;
+  });
+  dispatcher.listen(
+      {.progress = [&](const Progress& progress) { tokens.push_back(progress.token.value()); }});
+  dispatcher.add({.id = 9, .start = {.history = {1, 2}, .prompt_tokens = 2}, .max_length = 4});
+  dispatcher.add_worker(1, 100);
+  dispatcher.add_worker(2, 100);
+  dispatcher.stepped(1, {{{.sequence = 9, .token = 30}}}, 0);
+  dispatcher.stepped(2, {{{.sequence = 9, .token = 44}}}, 0);
+  EXPECT_THROW(dispatcher.stepped(1, {{{.sequence = 9, .token = 50, .ended = true}}}, 0), Error);
+  dispatcher.remove_worker(1);
+  EXPECT_EQ(given.at(2).start.history, (std::vector<TokenId>{1, 2, 30}));
+  dispatcher.stepped(2, {{{.sequence = 9, .token = 31, .ended = true}}}, 0);
+  EXPECT_EQ(tokens, (std::vector<TokenId>{30, 31}));
+  EXPECT_EQ(dispatcher.sequences_of(2), 0);
+}
+
+}  // namespace
+}  // namespace cleave

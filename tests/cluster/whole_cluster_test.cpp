@@ -1,0 +1,151 @@
+#include <gtest/gtest.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <future>
+#include <thread>
+
+#include "base/error.h"
+#include "blocks/mixer.h"
+#include "cluster/coordinator/child_process.h"
+#include "cluster/coordinator/coordinator.h"
+#include "cluster/member/join.h"
+#include "device/device.h"
+#include "worker/random_model.h"
+
+// A coordinator and its workers as threads of one process, so that the sanitizers see all of them.
+namespace cleave {
+namespace {
+
+constexpr const char* kSecret = "a secret of some length";
+constexpr uint64_t kCacheBytes = 1 << 20;
+constexpr int kStepTokens = 32;
+
+ModelParts random_parts() { return {harness::random_model(), std::make_shared<harness::RandomCheckpoint>()}; }
+
+class WorkerThread {
+ public:
+  WorkerThread(const Entrances& entrances, const std::string& name) {
+    const auto [ours, theirs] = make_socket_pair();
+    entrances.adopt(ours);
+    wire_ = dup(theirs);
+    thread_ = std::jthread([name, address = "fd:" + std::to_string(theirs)] {
+      const Role role = name.starts_with("attention") ? Role::attention : Role::expert;
+      EXPECT_THROW(join_and_work(connect_channel(address, kSecret),
+                                 {role, name, 1, 1 << 30, [](const std::string&) { return random_parts(); }}),
+                   Unavailable);
+    });
+  }
+  WorkerThread(const WorkerThread&) = delete;
+  WorkerThread& operator=(const WorkerThread&) = delete;
+
+  ~WorkerThread() {
+    shutdown(wire_, SHUT_RDWR);
+    close(wire_);
+  }
+
+ private:
+  int wire_;
+  std::jthread thread_;
+};
+
+class Cluster : public testing::Test {
+ protected:
+  class Threads final : public Launcher {
+   public:
+    Threads(Cluster& test, Entrances entrances) : test_(test), entrances_(std::move(entrances)) {}
+    Threads(const Threads&) = delete;
+    Threads& operator=(const Threads&) = delete;
+    ~Threads() override { test_.threads_.clear(); }
+
+    std::optional<std::string> tend() override {
+      for (const std::string& name : test_.names_) test_.threads_.try_emplace(name, entrances_, name);
+      return std::nullopt;
+    }
+    void replace(const std::string& /*name*/) override {}
+    Seconds patience() const override { return 600; }
+
+   private:
+    Cluster& test_;
+    Entrances entrances_;
+  };
+
+  std::unique_ptr<Runner> start(const std::string& listen = "") {
+    const auto parts = std::make_shared<const ModelParts>(random_parts());
+    return start_coordinator({.parts = parts,
+                              .settings = {"random",
+                                           parts->fingerprint(),
+                                           choose_kernels("auto"),
+                                           200,
+                                           8,
+                                           kStepTokens,
+                                           true,
+                                           {.timeout_seconds = 600}},
+                              .listen = listen,
+                              .secret = kSecret,
+                              .local_cache_bytes = kCacheBytes,
+                              .launched = names_,
+                              .make_launcher = [this](const Entrances& entrances) {
+                                return std::make_unique<Threads>(*this, entrances);
+                              }});
+  }
+
+  // The logprobs of three sampled answers. `after_token` is called on the runner's thread.
+  static std::map<SequenceId, std::vector<float>> generate(Runner& runner,
+                                                           const std::function<void(int)>& after_token) {
+    std::map<SequenceId, std::vector<float>> logprobs;
+    std::promise<void> done;
+    runner.post([&] {
+      runner.listen({[&, tokens = 0](const Progress& progress) mutable {
+                       logprobs[progress.sequence].push_back(progress.logprobs.value().chosen.logprob);
+                       after_token(++tokens);
+                       if (tokens == 90) runner.post([&] { done.set_value(); });
+                     },
+                     nullptr, [](const SchedulerStats&, uint64_t) {}});
+      for (const int id : {1, 2, 3}) {
+        runner.add({static_cast<SequenceId>(id),
+                    {{.seed = 1, .logprobs = 0}, std::vector<TokenId>(id * 25, id), id * 25},
+                    id * 25 + 30});
+      }
+    });
+    done.get_future().wait();
+    return logprobs;
+  }
+
+  std::vector<std::string> names_{"attention-0", "attention-1", "expert-0", "expert-1"};
+  std::map<std::string, WorkerThread> threads_;  // only for the coordinator's thread
+};
+
+TEST_F(Cluster, GivesTheBitsOfOneProcessWhileWorkersAreLost) {
+  const ModelSpec model = harness::random_model();
+  const auto whole = start_local_runner(load_worker(model, harness::RandomCheckpoint(), {}),
+                                        {state_of(model), kCacheBytes, 8, kStepTokens}, {});
+  const auto expected = generate(*whole, [](int /*tokens*/) {});
+  const auto split = start();
+  EXPECT_EQ(generate(*split,
+                     [&](int tokens) {
+                       if (tokens == 5) threads_.erase("expert-1");
+                       if (tokens == 10) threads_.erase("attention-0");
+                     }),
+            expected);
+  while (split->topology().workers_lost < 2) std::this_thread::yield();
+}
+
+TEST_F(Cluster, RefusesAnotherProtocolByName) {
+  names_.clear();
+  const auto runner = start("127.0.0.1:0");
+  EXPECT_NE(runner->unavailable().find("no attention worker"), std::string::npos);
+  std::promise<std::string> answer;
+  const auto channel = connect_channel(runner->topology().join_address, kSecret);
+  channel->start({[&](const std::string& frame) {
+                    const ToWorker message = decode_to_worker(frame);
+                    if (const auto* refused = std::get_if<Refused>(&message))
+                      answer.set_value(refused->reason);
+                  },
+                  [](const std::string&) {}});
+  channel->send(encode_frame(ToServer(Hello{.protocol = 999})) + "fields of a later version");
+  EXPECT_NE(answer.get_future().get().find("protocol version 999"), std::string::npos);
+}
+
+}  // namespace
+}  // namespace cleave
