@@ -44,6 +44,7 @@ find_missing() {
   if [[ $job == test || $job == lint ]]; then
     need libgtest-dev has_header gtest/gtest.h
     need libgmock-dev has_header gmock/gmock.h
+    need iproute2 ip -V
     need python3-venv python3 -c 'import ensurepip'
   fi
   if [[ $job == lint ]]; then
