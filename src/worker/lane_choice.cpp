@@ -27,9 +27,9 @@ void LaneChoice::observe(int rows, int lanes, double seconds) {
   record.streak = lanes == record.last_lanes ? record.streak + 1 : 1;
   record.last_lanes = lanes;
   double& estimate = record.row_seconds[lanes - 1];
-  const double measured = seconds / rows;
   // One slow step may be a pause of the machine or a failover, so it counts for little.
-  estimate = record.streak == 1 ? measured : 0.75 * estimate + 0.25 * std::min(measured, 1.5 * estimate);
+  const double measured = estimate > 0 ? std::min(seconds / rows, 1.25 * estimate) : seconds / rows;
+  estimate = record.streak == 1 ? measured : (estimate + measured) / 2;
 }
 
 }  // namespace cleave

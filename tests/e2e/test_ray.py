@@ -1,6 +1,7 @@
 """Workers placed and restarted by a real Ray, which runs on loopback."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -17,6 +18,8 @@ from cluster import answers, is_alive, split, topology, wait_for_workers, worker
 TOOLS = Path(sys.executable).parent
 WITH_RAY = {
     "PATH": f"{TOOLS}:{os.environ['PATH']}",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray's switch for a cluster of one machine, which makes it use the loopback address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

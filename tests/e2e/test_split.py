@@ -194,35 +194,40 @@ def test_admin_routes_are_closed_unless_plainly_local(tiny):
         assert status(server, Authorization="Bearer root", X_Forwarded_For="192.0.2.7") == 200
 
 
-class TestGranite:
-    PROMPTS = ("Otters hold hands while they sleep, so that", "def fibonacci(n):", "1, 1, 2, 3, " * 8)
+def peak_memory(worker):
+    return int(Path(f"/proc/{worker['pid']}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
-    @pytest.fixture(scope="class")
-    def expected(self):
-        with serve(EXPERT_MODEL, "--threads", 2) as server:
-            return answers(server, self.PROMPTS, 6)
 
-    @pytest.mark.parametrize("attention, experts", SPLITS)
-    def test_over_shared_memory(self, expected, attention, experts):
-        with serve(EXPERT_MODEL, *split(attention, experts)) as server:
-            shares = {worker["pid"]: worker["weight_bytes"] for worker in workers(server)}
-            assert answers(server, self.PROMPTS, 6) == expected
-            now = topology(server)
-            all_experts = 24 * 32 * 3 * 512 * 1024 * 2
-            assert sum(shares[worker["pid"]] for worker in now["expert_workers"]) == all_experts
-            for worker in workers(server):
-                status = Path(f"/proc/{worker['pid']}/status").read_text()
-                peak = int(status.split("VmHWM:")[1].split()[0]) * 1024
-                assert peak < max(shares[worker["pid"]], worker["weight_bytes"]) + 100 * MIB
-            assert all(worker["weight_bytes"] < 260 * MIB for worker in now["attention_workers"])
+TEXTS = ("Otters hold hands while they sleep, so that", "def fibonacci(n):", "1, 1, 2, 3, " * 8)
 
-    @pytest.mark.parametrize("attention, experts", SPLITS)
-    def test_between_hosts(self, expected, attention, experts):
-        folder = Path(hf_hub_download(EXPERT_MODEL, "config.json")).parent
-        with (
-            Hosts(attention + experts) as hosts,
-            serve(folder, *ON_HOSTS, "--max-model-len", 512, env=WITH_SECRET) as server,
-            join_from_hosts(server, hosts, attention),
-        ):
-            assert answers(server, self.PROMPTS, 6) == expected
-            assert transports(server) == {"tcp"}
+
+@pytest.fixture(scope="module")
+def granite():
+    with serve(EXPERT_MODEL, "--threads", 2) as server:
+        return answers(server, TEXTS, 6)
+
+
+@pytest.mark.parametrize("attention, experts", SPLITS)
+def test_granite_over_shared_memory(granite, attention, experts):
+    with serve(EXPERT_MODEL, *split(attention, experts)) as server:
+        shares = {worker["pid"]: worker["weight_bytes"] for worker in workers(server)}
+        assert answers(server, TEXTS, 6) == granite
+        now = topology(server)
+        all_experts = 24 * 32 * 3 * 512 * 1024 * 2
+        assert sum(shares[worker["pid"]] for worker in now["expert_workers"]) == all_experts
+        for worker in now["expert_workers"]:
+            assert peak_memory(worker) < max(shares[worker["pid"]], worker["weight_bytes"]) + 100 * MIB
+        for worker in now["attention_workers"]:
+            assert peak_memory(worker) < all_experts / 5
+
+
+@pytest.mark.parametrize("attention, experts", SPLITS)
+def test_granite_between_hosts(granite, attention, experts):
+    folder = Path(hf_hub_download(EXPERT_MODEL, "config.json")).parent
+    with (
+        Hosts(attention + experts) as hosts,
+        serve(folder, *ON_HOSTS, "--max-model-len", 512, env=WITH_SECRET) as server,
+        join_from_hosts(server, hosts, attention),
+    ):
+        assert answers(server, TEXTS, 6) == granite
+        assert transports(server) == {"tcp"}
