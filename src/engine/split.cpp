@@ -25,7 +25,8 @@ std::vector<WorkerLaunch> name_workers(const SplitOptions& split) {
   std::vector<WorkerLaunch> workers;
   for (const auto& [role, count] :
        {std::pair(Role::expert, split.expert_workers), {Role::attention, split.attention_workers}}) {
-    for (int i = 0; i < count; ++i) workers.push_back({fmt::format("{}-{}", role_name(role), i), role});
+    for (int i = 0; i < count; ++i)
+      workers.push_back({fmt::format("{}{}-{}", split.ray.empty() ? "" : "ray-", role_name(role), i), role});
   }
   return workers;
 }

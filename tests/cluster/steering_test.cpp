@@ -47,6 +47,13 @@ TEST_F(Links, AnUnreachableNewcomerGetsNoWorkAndIsSentAway) {
   EXPECT_EQ(run(11, 3).value().worker, 3);
 }
 
+TEST_F(Links, AWorkerThatNobodyCouldReachYetDoesNotKeepNewcomersOut) {
+  join(1, Role::expert);
+  join(2, Role::expert);
+  join(3, Role::attention, 1);
+  EXPECT_EQ(run(11, 1).value().worker, 1);
+}
+
 TEST_F(Links, TheEndThatReachesNobodyIsBlamedAndALinkThatComesBackIsNot) {
   for (const WorkerId worker : {1, 2, 3, 4}) join(worker, worker <= 2 ? Role::attention : Role::expert);
   broker_.lost(2, {links_[{2, 3}], "a hiccup"}, 20);

@@ -64,6 +64,7 @@ class Cluster : public testing::Test {
     }
     void replace(const std::string& /*name*/) override {}
     Seconds patience() const override { return 600; }
+    bool is_local() const override { return true; }
 
    private:
     Cluster& test_;

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import os
 import random
+import shutil
 import signal
 import threading
 import time
@@ -92,14 +93,14 @@ def test_a_soak_of_local_workers(model, replicas):
             time.sleep(chance.uniform(0.05, 0.4))
             everyone = sorted(workers(server), key=lambda worker: worker["name"])
             pid = (everyone[number] if number < len(everyone) else chance.choice(everyone))["pid"]
-            fault = chance.choice(["kill", "kill", "hang", "pause"])
+            fault = chance.choice(["kill", "hang"] if number < 2 else ["kill", "kill", "hang", "pause"])
             if fault == "pause":
                 freeze(pid, chance.uniform(0.1, TIMEOUT))
             else:
                 os.kill(pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
                 wait_until(lambda pid=pid: not is_alive(pid))
             wait_for_workers(server, 2, 3, without=None if fault == "pause" else pid)
-        assert cluster_metric(server, "workers_lost_total") > 0
+        assert cluster_metric(server, "sequences_resumed_total") > 0
 
 
 def test_a_soak_between_hosts(model):
@@ -148,6 +149,18 @@ def test_streams_wait_when_every_worker_dies_at_once(model):
                 os.kill(pid, signal.SIGKILL)
             for pid in pids:
                 wait_for_workers(server, 1, 1, without=pid)
+
+
+def test_a_worker_that_cannot_come_back_gives_503_and_not_an_endless_wait(model, tmp_path):
+    folder = shutil.copytree(model[0], tmp_path / "model")
+    with serve(folder, *split(1, 1), "--worker-timeout", TIMEOUT) as server:
+        folder.rename(tmp_path / "elsewhere")
+        os.kill(workers(server)[0]["pid"], signal.SIGKILL)
+        reply = server.request("/v1/completions", REQUESTS[-1])
+        assert reply.status == 503 and "once a worker joins" in reply.text
+        (tmp_path / "elsewhere").rename(folder)
+        wait_for_workers(server, 1, 1)
+        assert stream(server, REQUESTS[0]) == model[1][0]
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])

@@ -38,6 +38,11 @@ def test_another_secret_is_refused(open_server):
         assert "CLEAVE_CLUSTER_SECRET" in worker.refusal()
 
 
+def test_a_name_of_the_servers_own_is_refused(open_server):
+    with Joined(open_server, "--name", "expert-0") as worker:
+        assert "the name expert-0 belongs" in worker.refusal()
+
+
 def test_a_secret_file_may_be_saved_any_way(open_server, tmp_path):
     (tmp_path / "secret").write_text(f"{SECRET}\r\n\r\n", encoding="utf-8-sig")
     with Joined(open_server, "--cluster-secret-file", tmp_path / "secret", secret=""):

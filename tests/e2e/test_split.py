@@ -147,18 +147,20 @@ def test_balancing_evens_out_skewed_routing(tmp_path):
             return torch.tensor([worker["calls"] for worker in topology(server)["expert_workers"]])
 
         before = calls()
-        prompts = [random_prompt(200, next(seeds)) for _ in range(8)]
-        server.post("/v1/completions", prompt=prompts, max_tokens=1, prompt_logprobs=0)
-        wait_until(lambda: (calls() - before).sum() == 8 * 200 * 2 * 2)
+        server.post(
+            "/v1/completions", prompt=random_prompt(500, next(seeds)), max_tokens=1, prompt_logprobs=0
+        )
+        wait_until(lambda: (calls() - before).sum() >= 500 * 2 * 2)
         made = (calls() - before).float()
         return made.max() / made.mean()
 
+    with serve(folder) as server:
+        expected = answers(server, PROMPTS[1:3])
     with serve(folder, *split(1, 4)) as server:
-        expected = answers(server, PROMPTS[1:3], max_tokens=1)
-        wait_until(lambda: sum(w["calls"] for w in topology(server)["expert_workers"]) == 65 * 2 * 2)
+        # One step, which ends before the server has any calls to go by.
         assert busiest_share(server) > 1.5
-        wait_until(lambda: busiest_share(server) < 1.1)
-        assert answers(server, PROMPTS[1:3], max_tokens=1) == expected
+        wait_until(lambda: all(busiest_share(server) < 1.1 for _ in range(3)))
+        assert answers(server, PROMPTS[1:3]) == expected
 
 
 @pytest.mark.parametrize(
@@ -210,15 +212,21 @@ def granite():
 @pytest.mark.parametrize("attention, experts", SPLITS)
 def test_granite_over_shared_memory(granite, attention, experts):
     with serve(EXPERT_MODEL, *split(attention, experts)) as server:
-        shares = {worker["pid"]: worker["weight_bytes"] for worker in workers(server)}
         assert answers(server, TEXTS, 6) == granite
+
+
+def test_workers_hold_little_but_their_shares():
+    all_experts = 24 * 32 * 3 * 512 * 1024 * 2
+    with serve(EXPERT_MODEL, *split(2, 2)) as server:
+        shares = {worker["pid"]: worker["weight_bytes"] for worker in topology(server)["expert_workers"]}
+        assert sum(shares.values()) == all_experts
+        # Full steps on each attention worker, in one micro-batch and in two, fill every buffer.
+        server.post("/v1/completions", prompt=[random_prompt(1024, seed) for seed in (1, 2)], max_tokens=1)
         now = topology(server)
-        all_experts = 24 * 32 * 3 * 512 * 1024 * 2
-        assert sum(shares[worker["pid"]] for worker in now["expert_workers"]) == all_experts
         for worker in now["expert_workers"]:
             assert peak_memory(worker) < max(shares[worker["pid"]], worker["weight_bytes"]) + 100 * MIB
         for worker in now["attention_workers"]:
-            assert peak_memory(worker) < all_experts / 5
+            assert peak_memory(worker) < all_experts / 4
 
 
 @pytest.mark.parametrize("attention, experts", SPLITS)

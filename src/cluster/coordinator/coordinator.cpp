@@ -27,6 +27,9 @@ constexpr Seconds kBalanceInterval = 2;
 // In worker timeouts: how long requests wait for a worker that is not in sight.
 constexpr double kGrace = 2;
 
+// Workers that may join and fail again in one outage before requests stop waiting for the next.
+constexpr int kMostFalseStarts = 3;
+
 constexpr size_t kMostWorkers = 1024;
 constexpr size_t kLongestName = 256;
 
@@ -83,6 +86,7 @@ class Coordinator final : public Runner {
   void tend_launched();
   void steer();
   bool launched_are_proven() const;
+  std::string find_lack();
   void review_service();
   Topology describe() const;
 
@@ -105,7 +109,10 @@ class Coordinator final : public Runner {
   bool stopping_ = false;
   std::optional<std::string> start_fault_;
   Seconds next_tick_ = 0, next_beat_ = 0, next_balance_ = 0;
-  Seconds last_hope_ = 0;  // when the cluster last had all that it needs, loaded or not
+  Seconds last_hope_ = 0;           // when the cluster last had all that it needs, loaded or not
+  WorkerId newest_in_service_ = 0;  // the last to have joined when requests could last be served
+  int false_starts_ = 0;
+  std::string last_fault_;
   uint64_t workers_lost_ = 0;
 
   mutable std::mutex unavailable_mutex_;
@@ -174,9 +181,15 @@ void Coordinator::open() {
 
 void Coordinator::admit(std::shared_ptr<Channel> channel) {
   const WorkerId id = roster_.add(std::move(channel), clock_.read());
-  roster_.find(id)->channel->start(
-      {[this, id](std::string frame) { post([this, id, frame = std::move(frame)] { receive(id, frame); }); },
-       [this, id](const std::string& reason) { post([this, id, reason] { expel(id, reason); }); }});
+  try {
+    roster_.find(id)->channel->start(
+        {[this, id](std::string frame) {
+           post([this, id, frame = std::move(frame)] { receive(id, frame); });
+         },
+         [this, id](const std::string& reason) { post([this, id, reason] { expel(id, reason); }); }});
+  } catch (const std::exception& error) {
+    expel(id, error.what());
+  }
 }
 
 void Coordinator::receive(WorkerId id, const std::string& frame) {
@@ -185,7 +198,7 @@ void Coordinator::receive(WorkerId id, const std::string& frame) {
   member->last_heard = clock_.read();
   try {
     handle(id, *member, decode_to_server(frame));
-  } catch (const Error& error) {
+  } catch (const std::exception& error) {
     if (!member->hello) roster_.send(id, Refused{error.what()});
     expel(id, error.what());
   }
@@ -200,6 +213,9 @@ void Coordinator::greet(WorkerId id, Member& member, Hello hello) {
     fail("the server has {} workers, which is its limit", kMostWorkers);
   if (hello.role == Role::expert && !options_.settings.remote_experts)
     fail("this server takes no expert workers");
+  if (last_seen_.contains(hello.name) && launcher_->is_local() && !member.is_local()) {
+    fail("the name {} belongs to one of the server's own workers", hello.name);
+  }
   if (member.is_local()) {
     hello.host = host_of(address_);
   } else if (hello.host != member.channel->peer_host()) {
@@ -259,6 +275,8 @@ void Coordinator::expel(WorkerId id, const std::string& reason) {
     log::warning("{}", fault);
   }
   workers_lost_ += member->ready ? 1 : 0;
+  false_starts_ += id > newest_in_service_ ? 1 : 0;
+  last_fault_ = reason;
   roster_.remove(id);
   links_.remove(id);
   director_.remove(id);
@@ -327,13 +345,28 @@ void Coordinator::steer() {
   }
 }
 
+// What requests cannot be expected to wait for; empty if the cluster serves, or is loading what it needs to.
+std::string Coordinator::find_lack() {
+  const bool remote_experts = options_.settings.remote_experts;
+  if (dispatcher_.has_workers() && (!remote_experts || director_.is_complete())) {
+    newest_in_service_ = roster_.all().rbegin()->first;
+    false_starts_ = 0;
+    return "";
+  }
+  if (false_starts_ >= kMostFalseStarts) return "workers keep failing: " + last_fault_;
+  // One from elsewhere may have a long download before it.
+  if (std::ranges::none_of(roster_.all(), [&](const auto& entry) {
+        const Member& member = entry.second;
+        return member.is(Role::attention) && (member.ready || last_seen_.contains(member.hello->name));
+      })) {
+    return "there is no attention worker";
+  }
+  return remote_experts ? director_.shortage() : "";
+}
+
 void Coordinator::review_service() {
   if (start_fault_ || (starting_ && !(launched_are_proven() && director_.is_settled()))) return;
-  std::string lack = options_.settings.remote_experts ? director_.shortage() : "";
-  if (std::ranges::none_of(roster_.all(),
-                           [](const auto& entry) { return entry.second.is(Role::attention); })) {
-    lack = "there is no attention worker";
-  }
+  std::string lack = find_lack();
   if (starting_ && !lack.empty() && options_.listen.empty()) return note_fault(lack);
   const Seconds now = clock_.read();
   if (lack.empty()) last_hope_ = now;

@@ -32,6 +32,7 @@ class ExpertDirector {
 
   const Routes& routes() const { return routes_; }
 
+  bool is_complete() const { return complete_; }
   bool is_settled() const;
 
   // Why the experts do not fit; empty if they do.

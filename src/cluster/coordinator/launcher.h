@@ -42,6 +42,9 @@ class Launcher {
 
   // How long a worker may take from its start to joining.
   virtual Seconds patience() const = 0;
+
+  // Its workers come through socket pairs, not the listener.
+  virtual bool is_local() const = 0;
 };
 
 // Child processes, which join over socket pairs; `adopt` gets our end of each. They read the files at

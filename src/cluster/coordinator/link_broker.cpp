@@ -96,7 +96,7 @@ WorkerId LinkBroker::blame(const Pair& pair) const {
     const std::vector<LinkView> links = links_of(worker);
     const auto working =
         std::ranges::count_if(links, [](const LinkView& link) { return !link.transport.empty(); });
-    return std::pair(is_proven(worker), static_cast<double>(working) / static_cast<double>(links.size()));
+    return std::pair(static_cast<double>(working) / static_cast<double>(links.size()), is_proven(worker));
   };
   return standing(pair.older) < standing(pair.newer) ? pair.older : pair.newer;
 }

@@ -52,6 +52,7 @@ class LocalLauncher final : public Launcher {
   }
 
   Seconds patience() const override { return 2 * kLongestPause; }
+  bool is_local() const override { return true; }
 
  private:
   struct Slot {

@@ -23,6 +23,9 @@ PR_SET_PDEATHSIG = 1
 # The server also asks to replace a worker whose death has just been dealt with here.
 SETTLING_SECONDS = 1.0
 
+# After a node is lost the others may be fully reserved, and a crowded worker is better than none.
+PLACEMENT_SECONDS = 10.0
+
 
 class Worker:
     def run(self, program: str, arguments: list[str], secret: str) -> int:
@@ -35,27 +38,38 @@ class Worker:
         )
 
 
+def is_done(call: Any) -> bool:
+    return bool(ray.wait([call], timeout=0)[0])
+
+
 class Slot:
     """One worker, on whichever node Ray finds room."""
 
     def __init__(self, program: str, arguments: list[str], cpus: float) -> None:
         self.name = arguments[arguments.index("--name") + 1]
         self.program, self.arguments, self.cpus = program, arguments, cpus
+        self.is_replacement = False
         self.start()
 
     def start(self) -> None:
         actor_class: Any = ray.remote(Worker)
         self.actor = actor_class.options(num_cpus=self.cpus, scheduling_strategy="SPREAD").remote()
+        self.placed = self.actor.__ray_ready__.remote()
         self.ending = self.actor.run.remote(self.program, self.arguments, os.environ["CLEAVE_CLUSTER_SECRET"])
         self.started = time.monotonic()
 
     def replace(self) -> None:
         if time.monotonic() - self.started > SETTLING_SECONDS:
             ray.kill(self.actor)
+            self.is_replacement = True
             self.start()
 
     def fault(self) -> str | None:
-        if time.monotonic() - self.started <= SETTLING_SECONDS or not ray.wait([self.ending], timeout=0)[0]:
+        age = time.monotonic() - self.started
+        if self.is_replacement and self.cpus and age > PLACEMENT_SECONDS and not is_done(self.placed):
+            self.cpus = 0
+            return f"no node has CPUs free for worker {self.name}; it will share them"
+        if age <= SETTLING_SECONDS or not is_done(self.ending):
             return None
         try:
             return f"worker {self.name} exited with status {ray.get(self.ending)}"

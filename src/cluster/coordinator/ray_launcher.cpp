@@ -25,8 +25,7 @@ constexpr Seconds kRestartPause = 5;
 class Driver {
  public:
   Driver(const LaunchPlan& plan, const std::string& ray_address) {
-    std::vector<std::string> arguments{"python3", "-c", kDriver, ray_address,
-                                       std::filesystem::canonical(plan.program)};
+    std::vector<std::string> arguments{"python3", "-c", kDriver, ray_address, plan.program};
     for (const WorkerLaunch& worker : plan.workers) {
       arguments.push_back(fmt::format("{}", fmt::join(worker_arguments(worker), "\n")));
     }
@@ -89,7 +88,7 @@ class RayLauncher final : public Launcher {
       }
       const std::optional<std::string> line = driver_ ? driver_->hear(0) : std::nullopt;
       return line && std::exchange(owes_host_, false) ? std::nullopt : line;
-    } catch (const Error& error) {
+    } catch (const std::exception& error) {
       driver_.reset();
       return error.what();
     }
@@ -100,6 +99,7 @@ class RayLauncher final : public Launcher {
   }
 
   Seconds patience() const override { return kRayPatience; }
+  bool is_local() const override { return false; }
 
  private:
   LaunchPlan plan_;
@@ -115,6 +115,7 @@ class RayLauncher final : public Launcher {
 std::unique_ptr<Launcher> make_ray_launcher(
     LaunchPlan plan, std::string ray_address,
     const std::function<std::string(const std::string& host)>& listen) {
+  plan.program = std::filesystem::canonical(plan.program);
   return std::make_unique<RayLauncher>(std::move(plan), std::move(ray_address), listen);
 }
 

@@ -21,7 +21,7 @@ SchedulerOptions scheduler_options(const Welcome& welcome, const ModelParts& par
   const uint64_t left = means.memory_bytes - std::min(means.memory_bytes, weights);
   const StateSpec state = state_of(parts.model());
   const uint64_t least = peak_bytes(state, 0, settings.max_model_len, settings.max_step_tokens);
-  if (!welcome.cache_bytes && left < least) {
+  if (left < least) {
     fail("an attention worker needs {} MiB for weights and {} MiB for a context of {} tokens, and has {} MiB",
          weights / kMebibyte, ceil_div(least, kMebibyte), settings.max_model_len,
          means.memory_bytes / kMebibyte);
