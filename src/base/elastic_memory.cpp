@@ -12,15 +12,15 @@
 
 namespace cleave {
 
-ElasticMemory::ElasticMemory(size_t bytes) : size_(std::max<size_t>(bytes, 1)) {
+ElasticMemory::ElasticMemory(size_t bytes, PageSize pages) : size_(std::max<size_t>(bytes, 1)) {
   void* range =
       mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (range == MAP_FAILED) {
     fail("cannot reserve {} MiB of address space: {}", size_ >> 20, std::generic_category().message(errno));
   }
   data_ = static_cast<std::byte*>(range);
-  // Streaming reads are faster on huge pages. This is only advice, so a refusal does not matter.
-  madvise(data_, size_, MADV_HUGEPAGE);
+  // This is only advice, so a refusal does not matter.
+  madvise(data_, size_, pages == PageSize::huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
 
 ElasticMemory::~ElasticMemory() { munmap(data_, size_); }

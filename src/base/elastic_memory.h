@@ -4,10 +4,13 @@
 
 namespace cleave {
 
+// Huge pages stream faster; small ones waste less where only the start of each part is used.
+enum class PageSize { huge, small };
+
 // One reserved address range. Memory is committed when it is first written, and reads as zero until then.
 class ElasticMemory {
  public:
-  explicit ElasticMemory(size_t bytes);
+  explicit ElasticMemory(size_t bytes, PageSize pages = PageSize::huge);
   ElasticMemory(const ElasticMemory&) = delete;
   ElasticMemory& operator=(const ElasticMemory&) = delete;
   ~ElasticMemory();

@@ -22,6 +22,7 @@ from cluster import (
     split,
     topology,
     transports,
+    wait_for_workers,
     workers,
 )
 
@@ -196,8 +197,8 @@ def test_admin_routes_are_closed_unless_plainly_local(tiny):
         assert status(server, Authorization="Bearer root", X_Forwarded_For="192.0.2.7") == 200
 
 
-def peak_memory(worker):
-    return int(Path(f"/proc/{worker['pid']}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+def memory(worker, figure):
+    return int(Path(f"/proc/{worker['pid']}/status").read_text().split(f"{figure}:")[1].split()[0]) * 1024
 
 
 TEXTS = ("Otters hold hands while they sleep, so that", "def fibonacci(n):", "1, 1, 2, 3, " * 8)
@@ -218,15 +219,19 @@ def test_granite_over_shared_memory(granite, attention, experts):
 def test_workers_hold_little_but_their_shares():
     all_experts = 24 * 32 * 3 * 512 * 1024 * 2
     with serve(EXPERT_MODEL, *split(2, 2)) as server:
-        shares = {worker["pid"]: worker["weight_bytes"] for worker in topology(server)["expert_workers"]}
-        assert sum(shares.values()) == all_experts
+        assert sum(worker["weight_bytes"] for worker in topology(server)["expert_workers"]) == all_experts
         # Full steps on each attention worker, in one micro-batch and in two, fill every buffer.
         server.post("/v1/completions", prompt=[random_prompt(1024, seed) for seed in (1, 2)], max_tokens=1)
-        now = topology(server)
-        for worker in now["expert_workers"]:
-            assert peak_memory(worker) < max(shares[worker["pid"]], worker["weight_bytes"]) + 100 * MIB
-        for worker in now["attention_workers"]:
-            assert peak_memory(worker) < all_experts / 4
+        assert all(memory(w, "VmHWM") < all_experts / 4 for w in topology(server)["attention_workers"])
+
+        def beyond_shares():
+            """Only a reading between two equal placements counts, since experts may still be moving."""
+            before = wait_for_workers(server, 2, 2)["expert_workers"]
+            extra = [memory(worker, "VmRSS") - worker["weight_bytes"] for worker in before]
+            now = topology(server)
+            return now["settled"] and now["expert_workers"] == before and extra
+
+        assert max(wait_until(beyond_shares)) < 100 * MIB
 
 
 @pytest.mark.parametrize("attention, experts", SPLITS)

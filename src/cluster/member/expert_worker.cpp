@@ -6,6 +6,7 @@
 #include "cluster/clock.h"
 #include "cluster/member/expert_store.h"
 #include "cluster/member/peers.h"
+#include "cluster/member/reply_buffers.h"
 #include "cluster/member/roles.h"
 #include "cluster/member/speed_probe.h"
 
@@ -21,6 +22,7 @@ class ExpertWorker {
         pool_(means.threads),
         device_(make_device(membership.settings().kernels, pool_)),
         format_(parts, membership.settings()),
+        replies_(format_.reply_capacity()),
         peers_(membership, format_),
         store_(parts, membership, means.threads) {}
 
@@ -94,7 +96,7 @@ class ExpertWorker {
         room -= header.rows;
         batch.push_back(arrival);
       } else {
-        reply(arrival, 0);
+        reply(arrival, format_.start_reply(0, replies_.take(arrival.peer, arrival.lane)));
       }
       return true;
     });
@@ -125,17 +127,16 @@ class ExpertWorker {
       const int sums = arrival.request.header.sums;
       terms_.clear();
       for (const float weight : arrival.request.weights) terms_.push_back({outputs[call++], weight});
-      device_->combine(terms_, arrival.request.ends,
-                       format_.reply_rows(sums, arrival.peer->reply(arrival.lane).data()));
-      reply(arrival, sums);
+      std::byte* buffer = replies_.take(arrival.peer, arrival.lane);
+      device_->combine(terms_, arrival.request.ends, format_.reply_rows(sums, buffer));
+      reply(arrival, format_.start_reply(sums, buffer));
     }
     ++load_.batches;
     load_.rows += calls_.size();
     load_.busy_seconds += steady_seconds() - begin;
   }
 
-  void reply(const Arrival& arrival, int sums) {
-    const auto frame = format_.start_reply(sums, arrival.peer->reply(arrival.lane).data());
+  void reply(const Arrival& arrival, std::span<const std::byte> frame) {
     arrival.peer->link()->expect(arrival.lane, arrival.peer->request(arrival.lane));
     arrival.peer->link()->send(arrival.lane, frame);
     load_.sent_bytes += frame.size();
@@ -154,6 +155,7 @@ class ExpertWorker {
   ThreadPool pool_;
   std::unique_ptr<Device> device_;
   FrameFormat format_;
+  ReplyBuffers replies_;
   Peers peers_;
   ExpertStore store_;
 

@@ -11,7 +11,7 @@ Peer::Peer(LinkId id, std::unique_ptr<Link> link, const FrameFormat& format)
     : id_(id),
       request_bytes_(format.request_capacity()),
       lane_bytes_(request_bytes_ + round_up<size_t>(format.reply_capacity(), 64)),
-      memory_(kMaxLanes * lane_bytes_),
+      memory_(kMaxLanes * lane_bytes_, PageSize::small),
       link_(std::move(link)) {}
 
 Peers::~Peers() {
