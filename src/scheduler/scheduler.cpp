@@ -38,7 +38,7 @@ void Scheduler::add(SequenceRequest request) {
   // The scores of a prompt go out with its first token.
   sequence.scoring =
       sequence.start.sampling.prompt_logprobs && sequence.length() == sequence.start.prompt_tokens;
-  waiting_.push(sequence);
+  waiting_.push(sequence, sequence.arrival);
 }
 
 void Scheduler::remove(SequenceId id) {
@@ -126,32 +126,48 @@ void Scheduler::make_room() {
   while (claimed_bytes_ > cache_.available_bytes()) preempt_last();
 }
 
-// Nobody passes the front of the queue, or a large request might never find room.
+bool Scheduler::fits(const Sequence& sequence) {
+  return std::ssize(running_) < options_.max_sequences &&
+         claimed_bytes_ + cache_.claim(sequence.cache_scope, sequence.skippable(), sequence.length()) <=
+             cache_.available_bytes();
+}
+
+bool Scheduler::outranks_last(const Sequence& sequence) const {
+  return !running_.empty() && sequence.priority < running_.rbegin()->first.priority;
+}
+
+// Room that comes free is kept for the front of the queue, or a large request might never find any.
 void Scheduler::admit() {
   while (Sequence* next = waiting_.front()) {
-    if (std::ssize(running_) < options_.max_sequences &&
-        claimed_bytes_ + cache_.claim(next->cache_scope, next->skippable(), next->length()) <=
-            cache_.available_bytes()) {
-      waiting_.erase(*next);
-      running_.emplace(next->rank, next);
-      next->running = true;
-      next->admitted = next->admitted.value_or(now_);
-      next->state = cache_.open(next->cache_scope);
-      skip_cached(*next, cache_);
-      claimed_bytes_ += claim(*next);
-    } else if (!running_.empty() && next->priority < running_.rbegin()->first.priority) {
+    if (fits(*next)) {
+      seat(*next);
+    } else if (outranks_last(*next)) {
       preempt_last();
+    } else if (Sequence* urgent = waiting_.behind_promoted(); urgent != nullptr && outranks_last(*urgent)) {
+      preempt_last();
+      // Without a limit, ever more urgent requests could hand a seat on for good.
+      if (waiting_.passes() < options_.max_sequences && fits(*urgent)) seat(*urgent);
     } else {
       return;
     }
   }
 }
 
+void Scheduler::seat(Sequence& sequence) {
+  waiting_.take(sequence, now_);
+  running_.emplace(sequence.rank, &sequence);
+  sequence.running = true;
+  sequence.admitted = sequence.admitted.value_or(now_);
+  sequence.state = cache_.open(sequence.cache_scope);
+  skip_cached(sequence, cache_);
+  claimed_bytes_ += claim(sequence);
+}
+
 void Scheduler::preempt_last() {
   Sequence& sequence = *running_.rbegin()->second;
   claimed_bytes_ -= claim(sequence);
   unseat(sequence);
-  waiting_.push(sequence);
+  waiting_.push(sequence, now_);
   ++preemptions_;
 }
 

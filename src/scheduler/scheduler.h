@@ -75,7 +75,10 @@ class Scheduler {
   uint64_t claim(const Sequence& sequence) const;
   void settle();
   void make_room();
+  bool fits(const Sequence& sequence);
+  bool outranks_last(const Sequence& sequence) const;
   void admit();
+  void seat(Sequence& sequence);
   void preempt_last();
   void unseat(Sequence& sequence);
   void fill_batch();

@@ -38,6 +38,9 @@ struct Sequence : SequenceRequest {
   bool running = false;
   bool known_to_worker = false;
 
+  Seconds waited = 0;  // in all its earlier stays in the queue
+  Seconds queued = 0;  // when this stay began, less those
+
   int reached = 0;  // the furthest position, which preemption does not take back
   int cached_tokens = 0;
   bool scoring = false;          // until the prompt's scores are handed over

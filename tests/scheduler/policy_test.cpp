@@ -122,6 +122,54 @@ TEST(Order, UrgentRequestsDoNotStarveTheRest) {
   EXPECT_NEAR(run[2].times[0] - run[1].times.back(), WaitQueue::kPatience, 4);
 }
 
+TEST(Order, TimeSpentRunningIsNotWaiting) {
+  Simulation run({{{kGrowing}}, kPlenty, 1});
+  run.step_seconds = 1;
+  const SequenceId lesser = run.add({text(0, 10), 41});
+  run.run_until([&] { return run[lesser].times.size() == 40; });
+  run.run_until([&] {
+    run.add({.prompt = text(1, 10), .max_tokens = 2, .priority = -1});
+    return run[lesser].ended;
+  });
+  EXPECT_NEAR(run[lesser].times[40] - run[lesser].times[39], WaitQueue::kPatience, 4);
+}
+
+TEST(Order, ShortWaitsAddUp) {
+  Simulation run({{{kGrowing}}, kPlenty, 1});
+  run.step_seconds = 1;
+  const SequenceId lesser = run.add({text(0, 10), 50});
+  for (int round = 0; round < 5; ++round) {
+    run.step();
+    run.serve({.prompt = text(1, 10), .max_tokens = 12, .priority = -1});
+  }
+  EXPECT_TRUE(run[lesser].ended);
+}
+
+TEST(Order, AnUrgentRequestBehindAPromotedOneStillTakesALesserSeat) {
+  Simulation run({{{kGrowing}}, kPlenty, 2});
+  run.step_seconds = 1;
+  for (int theme = 0; theme < 2; ++theme) run.add({text(theme, 10), 200});
+  run.step();
+  run.add({.prompt = text(2, 10), .max_tokens = 200, .priority = -1});
+  run.run_until([&] { return run.now() > WaitQueue::kPatience + 5; });
+  const SequenceId urgent = run.add({.prompt = text(3, 10), .priority = -1});
+  run.step();
+  EXPECT_TRUE(run[urgent].ended);
+  run.step();
+  EXPECT_EQ(run[2].times.size(), 2);  // the promoted one has the seat next
+}
+
+TEST(Order, EverMoreUrgentRequestsDoNotStarveAPromotedOne) {
+  Simulation run({{{kGrowing}}, kPlenty, 1});
+  run.step_seconds = 1;
+  const SequenceId lesser = run.add({text(0, 10)});
+  for (int step = 1; step < WaitQueue::kPatience + 5; ++step) {
+    run.add({.prompt = text(step, 10), .max_tokens = 5, .priority = -step});
+    run.step();
+  }
+  EXPECT_TRUE(run[lesser].ended);
+}
+
 TEST(Memory, TheYoungestIsPreemptedAndFinishes) {
   Simulation run({{{kGrowing}}, 6 * kGrowing.page_bytes});
   for (int theme = 0; theme < 2; ++theme) run.add({text(theme, 100), 250});
