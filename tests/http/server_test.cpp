@@ -17,6 +17,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr size_t kHugeBytes = size_t{16} << 20;  // more than the kernel buffers
 constexpr std::string_view kHealth = "GET /health HTTP/1.1\r\n\r\n";
 constexpr std::string_view kWhole = R"({"prompt":"a"})";
 constexpr std::string_view kStreamed = R"({"prompt":"a","stream":true})";
@@ -37,6 +38,9 @@ class ServerTest : public testing::Test {
     std::vector<Route> routes = make_routes({engine_, "served"});
     routes.push_back({"POST", "/echo", [](const HttpRequest& request) {
                         return HttpResponse{.body = "<" + request.body + ">"};
+                      }});
+    routes.push_back({"POST", "/huge", [](const HttpRequest& /*request*/) {
+                        return HttpResponse{.body = std::string(kHugeBytes, 'x')};
                       }});
     routes.push_back({"POST", "/block", [this](const HttpRequest& /*request*/) {
                         blocked_.count_down();
@@ -149,6 +153,7 @@ TEST_F(ServerTest, RefusesConnectionsPastTheLimit) {
 
 TEST_F(ServerTest, ALargeRequestHoldsUpOnlyOtherLargeOnes) {
   limits_.buffered_bytes = 50000;
+  limits_.crowded_stall = 0ms;  // waiting for the server is no stall
   const std::string large(30000, 'x');
   TestClient slow(start(), post("/block", large));
   blocked_.wait();
@@ -159,6 +164,24 @@ TEST_F(ServerTest, ALargeRequestHoldsUpOnlyOtherLargeOnes) {
   EXPECT_EQ(slow.read_status(), 200);
   EXPECT_EQ(slow.read_status(), 200);
   EXPECT_EQ(status_of(post("/echo", large)), 200);
+}
+
+TEST_F(ServerTest, AStalledReaderGivesUpItsRoom) {
+  limits_.buffered_bytes = kHugeBytes;
+  limits_.crowded_stall = 0ms;
+  TestClient deaf(start(), post("/huge", "", "1.0"));
+  EXPECT_EQ(deaf.read_status(), 200);
+  EXPECT_EQ(status_of(post("/huge", "")), 200);
+  EXPECT_LT(deaf.read_to_end().size(), kHugeBytes);
+}
+
+TEST_F(ServerTest, AReaderThatOnlyPausesKeepsItsRoom) {
+  limits_.buffered_bytes = kHugeBytes;
+  limits_.crowded_stall = 1h;
+  TestClient slow(start(), post("/huge", "", "1.0"));
+  EXPECT_EQ(slow.read_status(), 200);
+  EXPECT_EQ(status_of(post("/huge", "")), 503);
+  EXPECT_EQ(slow.read_to_end().size(), kHugeBytes);
 }
 
 TEST_F(ServerTest, StreamsTokensAsTheyComeAndPingsBetween) {

@@ -2,6 +2,7 @@
 
 #include <malloc.h>
 
+#include <algorithm>
 #include <boost/asio/post.hpp>
 #include <ctime>
 #include <utility>
@@ -108,12 +109,31 @@ void Connection::enter(Phase phase, std::optional<std::chrono::milliseconds> pat
 
 // Sets this connection's share of the buffered bytes. One buffer alone always fits.
 bool Connection::hold(size_t bytes) {
-  const size_t others = commons_.buffered_bytes - held_bytes_;
-  const size_t wanted = bytes > limits_.large_bytes ? bytes : 0;
-  const bool fits = wanted == 0 || others == 0 || others + wanted <= limits_.buffered_bytes;
-  held_bytes_ = fits ? wanted : 0;
-  commons_.buffered_bytes = others + held_bytes_;
-  return fits;
+  commons_.buffered_bytes -= std::exchange(held_bytes_, 0);
+  commons_.holders.erase(this);
+  if (bytes <= limits_.large_bytes) return true;
+  while (!commons_.holders.empty() && commons_.buffered_bytes + bytes > limits_.buffered_bytes) {
+    if (!drop_stalled_holder()) return false;
+  }
+  held_bytes_ = bytes;
+  commons_.buffered_bytes += bytes;
+  commons_.holders.insert(this);
+  return true;
+}
+
+bool Connection::drop_stalled_holder() {
+  const Clock::time_point now = Clock::now();
+  Connection* slowest = *std::ranges::max_element(
+      commons_.holders, {}, [&](const Connection* holder) { return holder->stalled_for(now); });
+  if (slowest->stalled_for(now) <= limits_.crowded_stall) return false;
+  slowest->close();
+  return true;
+}
+
+// Zero unless it is the client's turn.
+Clock::duration Connection::stalled_for(Clock::time_point now) const {
+  if (!writing_.empty()) return now - last_write_;
+  return phase_ == Phase::body ? now - last_read_ : Clock::duration::zero();
 }
 
 void Connection::await_request() {
@@ -135,6 +155,7 @@ void Connection::read() {
 
 void Connection::on_input(std::string_view bytes) {
   if (phase_ <= Phase::body) {
+    last_read_ = Clock::now();
     input_ += bytes;
     parse();
   } else if (exchange_->keep_alive && input_.size() < limits_.large_bytes) {

@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <unordered_set>
 
 #include "http/message.h"
 #include "http/transport/limits.h"
@@ -27,6 +28,7 @@ struct Commons {
   Service service;
   std::function<void(const std::shared_ptr<Connection>&)> on_close;
   size_t buffered_bytes = 0;
+  std::unordered_set<Connection*> holders;  // of those bytes
   TaskQueue small_tasks{4};
   TaskQueue large_tasks{1};
 };
@@ -69,6 +71,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void enter(Phase phase, std::optional<std::chrono::milliseconds> patience = std::nullopt);
   bool hold(size_t bytes);
+  bool drop_stalled_holder();
+  Clock::duration stalled_for(Clock::time_point now) const;
   void await_request();
 
   void read();
@@ -101,6 +105,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Phase phase_ = Phase::idle;
   std::unique_ptr<Exchange> exchange_;
   std::optional<Clock::time_point> deadline_;
+  Clock::time_point last_read_;
   Clock::time_point last_write_;
   size_t held_bytes_ = 0;
   bool draining_ = false;

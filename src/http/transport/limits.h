@@ -15,6 +15,9 @@ struct TransportLimits {
   size_t large_bytes = size_t{128} << 10;
   size_t buffered_bytes = size_t{256} << 20;
 
+  // When they have no room, a client that has stalled one for this long is dropped.
+  std::chrono::milliseconds crowded_stall = std::chrono::seconds(5);
+
   std::chrono::milliseconds idle = std::chrono::seconds(120);   // for a request to begin
   std::chrono::milliseconds head = std::chrono::seconds(30);    // for its head to arrive
   std::chrono::milliseconds body = std::chrono::seconds(120);   // for its body to arrive
