@@ -30,6 +30,7 @@ mod ffi {
         fn encode(self: &Tokenizer, text: &[u8], add_special_tokens: bool) -> Result<Vec<u32>>;
         fn encode_prompt(self: &Tokenizer, prompt: &Prompt) -> Result<Vec<u32>>;
         fn size(self: &Tokenizer) -> usize;
+        fn ordinary_size(self: &Tokenizer) -> usize;
         fn find(self: &Tokenizer, token: &str, id: &mut u32) -> bool;
         fn is_special(self: &Tokenizer, id: u32) -> bool;
         fn token_bytes(self: &Tokenizer, id: u32) -> &[u8];

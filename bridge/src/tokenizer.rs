@@ -120,6 +120,12 @@ impl Tokenizer {
         self.vocabulary.size()
     }
 
+    /// One past the last id that is not an added token.
+    pub fn ordinary_size(&self) -> usize {
+        let is_ordinary = |&id: &u32| !self.added.contains_key(&id) && self.inner.id_to_token(id).is_some();
+        (0..self.placeholder_id).rfind(is_ordinary).map_or(0, |id| id as usize + 1)
+    }
+
     pub fn find(&self, token: &str, id: &mut u32) -> bool {
         self.inner.token_to_id(token).inspect(|&found| *id = found).is_some()
     }

@@ -72,13 +72,13 @@ class OpenCheckpoint final : public Checkpoint {
   TensorTable tensors_;
 };
 
-// One name for each model. A vision projector beside a model is not another model.
+// One name for each model.
 std::vector<std::string> gguf_models(const fs::path& folder) {
   std::set<fs::path> seen;
   std::vector<std::string> models;
   for (const fs::path& file : files_with_extension(folder, ".gguf")) {
     const std::string name = file.filename().string();
-    if (name.find("mmproj") == std::string::npos && seen.insert(shard_set(file).front()).second) {
+    if (!is_projector(name) && seen.insert(shard_set(file).front()).second) {
       models.push_back(name);
     }
   }

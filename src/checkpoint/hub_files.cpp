@@ -32,7 +32,7 @@ GgufModels gguf_models(const Revision& revision) {
   GgufModels models;
   for (const auto& [name, file] : revision.files) {
     const std::string stem = without_extension(name);
-    if (stem == name || lowercase(name).find("mmproj") != std::string::npos) continue;  // a vision projector
+    if (stem == name || is_projector(name)) continue;
     if (const std::optional<ShardName> part = parse_shard_name(name); !part) {
       models[stem] = name;  // wins over a split copy of itself
     } else if (part->number == 1) {

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace cleave {
 
@@ -29,6 +30,8 @@ std::vector<fs::path> files_with_extension(const fs::path& folder, std::string_v
   std::ranges::sort(files);
   return files;
 }
+
+bool is_projector(const std::string& name) { return lowercase(name).find("mmproj") != std::string::npos; }
 
 std::shared_ptr<const ByteSource> open_model_file(const fs::path& path) {
   constexpr uint64_t kMaxPointerBytes = 1024;

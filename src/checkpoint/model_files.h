@@ -22,6 +22,9 @@ bool is_listed(const std::filesystem::path& path);
 std::vector<std::filesystem::path> files_with_extension(const std::filesystem::path& folder,
                                                         std::string_view extension);
 
+// Whether a GGUF file's name marks it as a vision projector, which is not a model.
+bool is_projector(const std::string& name);
+
 // Like open_file, but says so if Git left a pointer in the file's place.
 std::shared_ptr<const ByteSource> open_model_file(const std::filesystem::path& path);
 

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "base/format_size.h"
 #include "base/log.h"
-#include "cli/flag.h"
 
 namespace cleave {
 namespace {

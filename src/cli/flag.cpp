@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <cmath>
 #include <utility>
@@ -109,14 +108,6 @@ Flag number_flag(std::string name, std::string help, std::optional<double>& targ
 Flag size_flag(std::string name, std::string help, std::optional<uint64_t>& target) {
   return {std::move(name), std::move(help), "SIZE",
           [&target](const std::string& text) { target = parse_size(text); }};
-}
-
-std::string format_size(uint64_t bytes) {
-  constexpr std::array units{"KiB", "MiB", "GiB", "TiB"};
-  double count = static_cast<double>(bytes) / 1024;
-  size_t unit = 0;
-  for (; count >= 1024 && unit + 1 < units.size(); ++unit) count /= 1024;
-  return fmt::format("{:.1f} {}", count, units.at(unit));
 }
 
 }  // namespace cleave

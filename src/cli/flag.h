@@ -35,7 +35,4 @@ Flag number_flag(std::string name, std::string help, std::optional<double>& targ
 // Bytes, with an optional unit in either case: K, M, G, T and KiB... are binary, KB... decimal.
 Flag size_flag(std::string name, std::string help, std::optional<uint64_t>& target);
 
-// For people: "1.4 GiB".
-std::string format_size(uint64_t bytes);
-
 }  // namespace cleave

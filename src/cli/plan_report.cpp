@@ -5,8 +5,8 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "base/format_size.h"
 #include "base/numbers.h"
-#include "cli/flag.h"
 #include "cli/terminal_text.h"
 
 namespace cleave::planner {

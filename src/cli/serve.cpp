@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "base/format_size.h"
 #include "base/log.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"

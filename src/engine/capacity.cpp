@@ -1,40 +1,74 @@
 #include "engine/capacity.h"
 
+#include <algorithm>
 #include <string>
+#include <variant>
 
 #include "base/error.h"
+#include "base/format_size.h"
 #include "base/log.h"
 #include "scheduler/footprint.h"
 
 namespace cleave {
 namespace {
 
-// The tokenizer, activations and the server itself.
-constexpr uint64_t kWorkingBytes = uint64_t{150} << 20;
+// The tokenizer, logits and the server itself.
+constexpr uint64_t kServerBytes = uint64_t{150} << 20;
 
-std::string size(uint64_t bytes) {
-  const auto value = static_cast<double>(bytes);
-  if (bytes >= 1 << 30) return fmt::format("{:.2f} GiB", value / (1 << 30));
-  if (bytes >= 1 << 20) return fmt::format("{:.1f} MiB", value / (1 << 20));
-  return fmt::format("{} bytes", bytes);
+// Each kind of state reserves this much of a process's 128 TiB of addresses.
+constexpr uint64_t kMaxCacheBytes = uint64_t{4} << 40;
+
+// Queries, their results, keys and values.
+int64_t floats_per_token(const AttentionSpec& attention) {
+  return int64_t{2} * (attention.heads + attention.kv_heads) * attention.head_size;
+}
+
+// The router's logits, and the hidden row and output of each chosen expert.
+int64_t floats_per_token(const FfnSpec& ffn) {
+  const ExpertSpec& expert = ffn.experts.front();
+  return std::ssize(ffn.experts) +
+         (ffn.router ? ffn.router->top_k : 1) * (expert.up.weight.rows + expert.down.weight.rows);
 }
 
 }  // namespace
 
-void check_weights_fit(uint64_t weight_bytes, uint64_t available_bytes) {
-  if (available_bytes >= kWorkingBytes && weight_bytes <= available_bytes - kWorkingBytes) return;
-  fail(
-      "the model does not fit in memory: it needs {} for its weights and {} to work in, and {} is available; "
-      "free some memory, or choose a smaller or quantized model",
-      size(weight_bytes), size(kWorkingBytes), size(available_bytes));
+uint64_t step_bytes(const ModelSpec& model, int tokens) {
+  // Layers reuse each other's buffers.
+  int64_t mixer = 0;
+  int64_t ffn = 0;
+  for (const LayerSpec& layer : model.layers) {
+    mixer = std::max(mixer, std::visit([](const auto& spec) { return floats_per_token(spec); }, layer.mixer));
+    ffn = std::max(ffn, floats_per_token(layer.ffn));
+  }
+  // The residual, a branch, its packed copy and the experts' sum.
+  const int64_t shared = int64_t{4} * model.hidden_size;
+  return sizeof(float) * (shared + mixer + ffn) * tokens;
+}
+
+uint64_t memory_left(uint64_t weight_bytes, uint64_t activation_bytes, uint64_t available_bytes) {
+  const uint64_t working_bytes = kServerBytes + activation_bytes;
+  if (available_bytes < working_bytes || weight_bytes > available_bytes - working_bytes) {
+    fail(
+        "the model does not fit in memory: it needs {} for its weights and {} to work in, and {} is "
+        "available; "
+        "free some memory, {}or choose a smaller or quantized model",
+        format_size(weight_bytes), format_size(working_bytes), format_size(available_bytes),
+        activation_bytes > kServerBytes ? "lower --max-num-batched-tokens, " : "");
+  }
+  return available_bytes - working_bytes - weight_bytes;
+}
+
+void check_cache_size(const EngineOptions& options) {
+  if (const uint64_t bytes = options.kv_cache_memory.value_or(0); bytes > kMaxCacheBytes) {
+    fail("--kv-cache-memory is {}; the limit is {}", format_size(bytes), format_size(kMaxCacheBytes));
+  }
 }
 
 uint64_t cache_budget(const EngineOptions& options, uint64_t left_bytes) {
   const uint64_t budget = options.kv_cache_memory.value_or(left_bytes / 2);
   if (budget > left_bytes) {
-    log::warning(
-        "--kv-cache-memory is {}, but the weights leave only {}: a full cache will run out of memory",
-        size(budget), size(left_bytes));
+    log::warning("--kv-cache-memory is {}, but the model leaves only {}: a full cache will run out of memory",
+                 format_size(budget), format_size(left_bytes));
   }
   return budget;
 }
@@ -51,9 +85,9 @@ int fitting_context(const EngineOptions& options, int wanted, const StateSpec& s
   const int chunk_tokens = options.max_num_batched_tokens;
   const int fitting = longest_sequence(state, budget_bytes, chunk_tokens, wanted);
   if (fitting == wanted) return wanted;
-  const std::string cause =
-      fmt::format("a context of {} tokens needs a cache of {}, and the cache of {} holds {} tokens", wanted,
-                  size(peak_bytes(state, 0, wanted, chunk_tokens)), size(budget_bytes), fitting);
+  const std::string cause = fmt::format(
+      "a context of {} tokens needs a cache of {}, and the cache of {} holds {} tokens", wanted,
+      format_size(peak_bytes(state, 0, wanted, chunk_tokens)), format_size(budget_bytes), fitting);
   if (fitting == 0) fail("{}; raise --kv-cache-memory", cause);
   if (options.max_model_len) fail("{}; lower --max-model-len or raise --kv-cache-memory", cause);
   log::warning("lowering the context to {} tokens: {}; --kv-cache-memory raises it", fitting, cause);

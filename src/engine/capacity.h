@@ -3,15 +3,23 @@
 #include <cstdint>
 
 #include "engine/engine.h"
+#include "plan/model_spec.h"
 #include "plan/state_spec.h"
 
 // What fits in memory. `available_bytes` is what the process could take before it loaded the weights.
 namespace cleave {
 
-// Throws, with the figures, unless the weights fit with room to work in.
-void check_weights_fit(uint64_t weight_bytes, uint64_t available_bytes);
+// An estimate of the activations of a step with so many tokens.
+uint64_t step_bytes(const ModelSpec& model, int tokens);
 
-// The cap on the cache: the one asked for, or half of what the weights leave.
+// What the weights, the activations and the server itself leave. Throws, with the figures, if they do not
+// fit.
+uint64_t memory_left(uint64_t weight_bytes, uint64_t activation_bytes, uint64_t available_bytes);
+
+// Throws if the cache that is asked for is beyond any machine.
+void check_cache_size(const EngineOptions& options);
+
+// The cap on the cache: the one asked for, or half of what is left.
 uint64_t cache_budget(const EngineOptions& options, uint64_t left_bytes);
 
 // The context that is asked for, or else the model's. Throws if it is longer than the model's.

@@ -24,13 +24,19 @@ void check_options(const EngineOptions& options) {
   check("--max-num-seqs", options.max_num_seqs, 1);
   check("--max-num-batched-tokens", options.max_num_batched_tokens, 1);
   check("--max-queued-seqs", options.max_queued_seqs, 0);
+  check_cache_size(options);
   check_split(options.split);
 }
 
 std::unique_ptr<Checkpoint> find_checkpoint(const EngineOptions& options) {
   const auto approve = [&](const ModelPreview& preview) {
-    if (preview.config != nullptr) wanted_context(options, describe_config(*preview.config).max_positions);
-    if (!options.split.is_open()) check_weights_fit(preview.weight_bytes, available_memory());
+    uint64_t activations = 0;
+    if (preview.config != nullptr) {
+      const ModelSpec model = describe_config(*preview.config);
+      wanted_context(options, model.max_positions);
+      activations = step_bytes(model, options.max_num_batched_tokens);
+    }
+    if (!options.split.is_open()) memory_left(preview.weight_bytes, activations, available_memory());
   };
   return open_checkpoint(locate_model(options.model, {approve, options.download_progress}));
 }
@@ -45,9 +51,9 @@ std::vector<TokenId> end_tokens(std::vector<TokenId> tokens, const Tokenizer& to
 // Completes `info`, whose context is the one wanted until then.
 std::unique_ptr<Runner> start_whole(const EngineOptions& options, const Checkpoint& checkpoint,
                                     const ModelSpec& model, ModelInfo& info) {
-  const uint64_t available = available_memory();
-  check_weights_fit(info.weight_bytes, available);
-  info.kv_cache_bytes = cache_budget(options, available - info.weight_bytes);
+  const uint64_t activations = step_bytes(model, options.max_num_batched_tokens);
+  info.kv_cache_bytes =
+      cache_budget(options, memory_left(info.weight_bytes, activations, available_memory()));
   const StateSpec state = state_of(model);
   info.max_model_len = fitting_context(options, info.max_model_len, state, info.kv_cache_bytes);
   return start_local_runner(
@@ -75,7 +81,7 @@ EngineParts load_parts(const EngineOptions& options) {
                              .default_sampling = std::move(defaults.sampling)},
                     .make_detokenizer = make_detokenizer};
   auto text = std::async(std::launch::async, [&] {
-    parts.tokenizer = load_tokenizer(*checkpoint);
+    parts.tokenizer = load_tokenizer(*checkpoint, model.vocab_size);
     parts.chat_template = load_chat_template(*checkpoint, parts.tokenizer, options.chat_template);
   });
   parts.runner = options.split.is_split() ? start_split(options, checkpoint, model, parts.info)

@@ -42,15 +42,15 @@ uint64_t share_memory(const EngineOptions& options, const ModelParts& parts,
                       std::vector<WorkerLaunch>& workers) {
   const SplitOptions& split = options.split;
   const uint64_t available = available_memory();
+  const uint64_t activations = workers.size() * step_bytes(parts.model(), options.max_num_batched_tokens);
   const uint64_t attention =
       split.attention_workers *
       (parts.attention_bytes() + (split.has_remote_experts() ? 0 : parts.expert_bytes()));
   uint64_t experts = parts.expert_bytes() * std::min(split.expert_replicas, split.expert_workers);
   // Workers that join may take the experts for which there is no room here.
-  if (split.is_open()) experts = std::min(experts, (available - std::min(available, attention)) / 4 * 3);
-  check_weights_fit(attention + experts, available);
+  if (split.is_open()) experts = std::min(experts, memory_left(attention, activations, available) / 4 * 3);
 
-  const uint64_t left = available - attention - experts;
+  const uint64_t left = memory_left(attention + experts, activations, available);
   const uint64_t cache = cache_budget(options, left / std::max(1, split.attention_workers));
   const uint64_t spare = left - std::min(left, cache * split.attention_workers);
   for (WorkerLaunch& worker : workers) {

@@ -1,4 +1,4 @@
 add_subdirectory(${PROJECT_SOURCE_DIR}/bridge ${PROJECT_BINARY_DIR}/bridge)
 
-cleave_layer(text cleave_base)
+cleave_layer(text cleave_checkpoint)
 target_link_libraries(cleave_text PRIVATE cleave_bridge)

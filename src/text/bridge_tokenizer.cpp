@@ -30,12 +30,16 @@ std::optional<std::string> named(const TokenNames& names, const std::string& nam
 
 }  // namespace
 
-BridgeTokenizer::BridgeTokenizer(const TokenizerFiles& files)
+BridgeTokenizer::BridgeTokenizer(const TokenizerFiles& files, size_t vocab_size)
     : inner_(load_inner(files)),
       token_names_(files.names),
       named_tokens_{.bos = named(files.names, "bos_token"),
                     .eos = named(files.names, "eos_token"),
                     .pad = named(files.names, "pad_token")} {
+  if (inner_->ordinary_size() > vocab_size) {
+    fail("{}: the tokenizer has {} ids before its added tokens, but the model's vocab_size is {}",
+         files.origin, inner_->ordinary_size(), vocab_size);
+  }
   for (const std::string& spelling : files.end_tokens) {
     uint32_t id = 0;
     if (!inner_->find(spelling, id)) fail("{}: the end token '{}' is missing", files.origin, spelling);
@@ -64,10 +68,11 @@ std::string_view BridgeTokenizer::opening_bytes(TokenId token) const {
   return as_view(inner_->opening_bytes(token));
 }
 
-std::shared_ptr<const Tokenizer> load_tokenizer(const Checkpoint& checkpoint) {
+std::shared_ptr<const Tokenizer> load_tokenizer(const Checkpoint& checkpoint, size_t vocab_size) {
   auto tokenizer = std::make_shared<BridgeTokenizer>(checkpoint.format() == CheckpointFormat::gguf
                                                          ? read_gguf_tokenizer(checkpoint)
-                                                         : read_tokenizer_files(checkpoint));
+                                                         : read_tokenizer_files(checkpoint),
+                                                     vocab_size);
   // Parsing a vocabulary frees several times what the tokenizer keeps, in pieces that malloc would hold on
   // to.
   malloc_trim(0);

@@ -21,7 +21,7 @@ inline rust::Slice<const uint8_t> as_slice(std::string_view bytes) {
 // What load_tokenizer returns: the `tokenizers` library, through bridge/.
 class BridgeTokenizer final : public Tokenizer {
  public:
-  explicit BridgeTokenizer(const TokenizerFiles& files);
+  BridgeTokenizer(const TokenizerFiles& files, size_t vocab_size);
 
   std::vector<TokenId> encode(std::string_view text, bool add_special_tokens) const override;
   std::string decode(std::span<const TokenId> tokens, bool skip_special_tokens) const override;

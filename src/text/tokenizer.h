@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -43,6 +44,7 @@ class Tokenizer {
   virtual const std::vector<TokenId>& end_tokens() const = 0;
 };
 
-std::shared_ptr<const Tokenizer> load_tokenizer(const Checkpoint& checkpoint);
+// Throws if ordinary text could become an id past the model's `vocab_size`. Added tokens may lie past it.
+std::shared_ptr<const Tokenizer> load_tokenizer(const Checkpoint& checkpoint, size_t vocab_size = SIZE_MAX);
 
 }  // namespace cleave

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "checkpoint/model_files.h"
 
 namespace cleave {
 namespace {
@@ -15,14 +16,7 @@ std::string path_of(const Checkpoint& checkpoint, const std::string& file) {
 // Empty if there is no such file.
 Json read_object(const Checkpoint& checkpoint, const std::string& file) {
   const std::optional<std::string> text = checkpoint.side_file(file);
-  if (!text) return Json::object();
-  try {
-    Json object = parse_json(*text);
-    if (!object.is_object()) fail("expected a JSON object");
-    return object;
-  } catch (const Error& error) {
-    fail("{}: {}", path_of(checkpoint, file), error.what());
-  }
+  return text ? parse_json_object(*text, path_of(checkpoint, file)) : Json::object();
 }
 
 // A token is written as its spelling, or as an object with that as its `content`.

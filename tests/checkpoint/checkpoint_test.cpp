@@ -227,6 +227,7 @@ TEST_F(Folder, WithoutUsableWeights) {
 TEST_F(Folder, OneGgufModelIsFoundAndSeveralAreListed) {
   write("one.GGUF", gguf::File{}.add({{"a", {2}}}).bytes());
   write("mmproj-F16.gguf", "");
+  write("one-MMProj.gguf", "");
   EXPECT_EQ(open_checkpoint(root_)->path(), root_ / "one.GGUF");
   write("two.gguf", "");
   refused({"one.GGUF, two.gguf"});

@@ -9,7 +9,7 @@ import safetensors.torch
 from gguf import GGMLQuantizationType as Type
 from server import failed_start, serve
 from tiny_gguf import write_gguf
-from tiny_models import edit_json, random_prompt, tiny_model, write_checkpoint
+from tiny_models import VOCAB_SIZE, edit_json, random_prompt, tiny_model, tiny_tokenizer, write_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +49,19 @@ def test_a_truncated_shard(folder, shard):
 def test_a_git_lfs_pointer(folder, name):
     (folder / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
     assert_refused(folder, folder / name, "git lfs pull")
+
+
+def test_a_tokenizer_larger_than_the_model(tmp_path):
+    write_checkpoint(tmp_path, vocab_size=VOCAB_SIZE - 1)
+    assert_refused(tmp_path, tmp_path / "tokenizer.json", f"{VOCAB_SIZE} ids", f"is {VOCAB_SIZE - 1}")
+
+
+def test_added_tokens_may_lie_past_the_model(folder):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<image>", "two words"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with serve(folder) as server:
+        server.post("/v1/completions", prompt="otters", max_tokens=1)
 
 
 def test_an_unsupported_dtype(folder, shard):

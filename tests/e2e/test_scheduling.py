@@ -53,6 +53,12 @@ def test_priorities(model):
         assert [cached_tokens(finish(connection)) for connection in queued] == [100, 50, 0]
 
 
+def test_the_largest_cache_works(model):
+    with serve(model, "--kv-cache-memory", "4T") as server:
+        assert "a full cache will run out of memory" in server.log()
+        server.post("/v1/completions", prompt=PROMPT, max_tokens=1)
+
+
 def test_a_small_cache_lowers_the_context_unless_it_was_set(model):
     with serve(model, "--kv-cache-memory", 3 * PAGE_BYTES) as server:
         assert "lowering the context to 192 tokens" in server.log()

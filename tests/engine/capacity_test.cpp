@@ -11,16 +11,27 @@ constexpr uint64_t kMiB = 1 << 20;
 constexpr uint64_t kGiB = 1 << 30;
 
 TEST(Capacity, RefusesWeightsThatDoNotFitWithTheFigures) {
-  EXPECT_NO_THROW(check_weights_fit(7 * kGiB, 8 * kGiB));
-  EXPECT_THROW(check_weights_fit(8 * kGiB - kMiB, 8 * kGiB), Error);
-  EXPECT_THROW(check_weights_fit(UINT64_MAX, 8 * kGiB), Error);
+  EXPECT_EQ(memory_left(6 * kGiB, kGiB, 8 * kGiB), kGiB - 150 * kMiB);
+  EXPECT_THROW(memory_left(6 * kGiB, 2 * kGiB, 8 * kGiB), Error);
+  EXPECT_THROW(memory_left(8 * kGiB - kMiB, 0, 8 * kGiB), Error);
+  EXPECT_THROW(memory_left(UINT64_MAX, 0, 8 * kGiB), Error);
   try {
-    check_weights_fit(15 * kGiB, 8 * kGiB);
+    memory_left(15 * kGiB, kGiB, 8 * kGiB);
     FAIL();
   } catch (const Error& error) {
-    EXPECT_PRED_FORMAT2(testing::IsSubstring, "15.00 GiB", error.what());
-    EXPECT_PRED_FORMAT2(testing::IsSubstring, "8.00 GiB", error.what());
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "15.0 GiB", error.what());
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "8.0 GiB", error.what());
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "--max-num-batched-tokens", error.what());
   }
+}
+
+TEST(Capacity, EstimatesAStepALittleAboveWhatGraniteWasMeasuredToNeed) {
+  const ExpertSpec expert{.up = {{.rows = 512}}, .down = {{.rows = 1024}}};
+  const LayerSpec layer{.mixer = AttentionSpec{.heads = 16, .kv_heads = 8, .head_size = 64},
+                        .ffn = {RouterSpec{.top_k = 8}, std::vector(32, expert)}};
+  const uint64_t bytes = step_bytes({.hidden_size = 1024, .layers = std::vector(24, layer)}, 100000);
+  EXPECT_GT(bytes / 100000, 60000);
+  EXPECT_LT(bytes / 100000, 90000);
 }
 
 TEST(Capacity, TheCacheGetsHalfOfWhatIsLeft) {
