@@ -1,7 +1,6 @@
 #include "engine/validate.h"
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_set>
 
 #include "base/error.h"
@@ -15,10 +14,12 @@ void check_range(const char* field, Number value, Number low, Number high) {
   refuse(field, "{} must be from {} to {}, but is {}", field, low, high, value);
 }
 
-template <class Number>
-void check_at_least(const char* field, Number value, Number low) {
-  if (std::isfinite(value) && value >= low) return;
-  refuse(field, "{} must be a number of at least {}, but is {}", field, low, value);
+void check_range(const char* field, float value, Bounds bounds) {
+  check_range(field, value, static_cast<float>(bounds.low), static_cast<float>(bounds.high));
+}
+
+void check_at_least(const char* field, int value, int low) {
+  if (value < low) refuse(field, "{} must be a number of at least {}, but is {}", field, low, value);
 }
 
 void check_token(const char* field, TokenId token, int vocab_size) {
@@ -53,20 +54,17 @@ void check_prompt(const Request& request, const ModelInfo& model) {
 }
 
 void check_sampling(const Sampling& sampling, int vocab_size) {
-  check_at_least("temperature", sampling.temperature, 0.0F);
+  check_range("temperature", sampling.temperature, kTemperatureBounds);
   check_at_least("top_k", sampling.top_k, -1);  // like 0, -1 is no limit
-  check_range("top_p", sampling.top_p, 0.0F, 1.0F);
-  check_range("min_p", sampling.min_p, 0.0F, 1.0F);
-  if (!std::isfinite(sampling.repetition_penalty) || sampling.repetition_penalty <= 0) {
-    refuse("repetition_penalty", "repetition_penalty must be a number above 0, but is {}",
-           sampling.repetition_penalty);
-  }
-  check_range("frequency_penalty", sampling.frequency_penalty, -2.0F, 2.0F);
-  check_range("presence_penalty", sampling.presence_penalty, -2.0F, 2.0F);
+  check_range("top_p", sampling.top_p, kProbabilityBounds);
+  check_range("min_p", sampling.min_p, kProbabilityBounds);
+  check_range("repetition_penalty", sampling.repetition_penalty, kRepetitionPenaltyBounds);
+  check_range("frequency_penalty", sampling.frequency_penalty, kCountPenaltyBounds);
+  check_range("presence_penalty", sampling.presence_penalty, kCountPenaltyBounds);
   check_count("logit_bias", sampling.logit_bias.size(), vocab_size);
   for (const auto& [token, bias] : sampling.logit_bias) {
     check_token("logit_bias", token, vocab_size);
-    check_range("logit_bias", bias, -100.0F, 100.0F);
+    check_range("logit_bias", bias, kLogitBiasBounds);
   }
   check_token_set("allowed_token_ids", sampling.allowed_tokens, vocab_size);
   check_token_set("stop_token_ids", sampling.stop_tokens, vocab_size);
@@ -92,6 +90,8 @@ void check_lengths(const Request& request, int vocab_size, std::span<const Token
   }
 }
 
+}  // namespace
+
 void check_stop_strings(const std::vector<std::string>& stops) {
   if (stops.size() > kMaxStopStrings) {
     refuse("stop", "stop has {} strings; the limit is {}", stops.size(), kMaxStopStrings);
@@ -104,8 +104,6 @@ void check_stop_strings(const std::vector<std::string>& stops) {
   if (bytes > kMaxStopBytes)
     refuse("stop", "stop has {} bytes in all; the limit is {}", bytes, kMaxStopBytes);
 }
-
-}  // namespace
 
 void validate(const Request& request, const ModelInfo& model, std::span<const TokenId> end_tokens) {
   check_prompt(request, model);

@@ -3,6 +3,7 @@
 #include "http/field.h"
 #include "http/json_writer.h"
 #include "http/openai/conversation.h"
+#include "http/openai/other_fields.h"
 #include "http/openai/renderer.h"
 
 namespace cleave::http {
@@ -39,6 +40,7 @@ HttpResponse tokenize(const Api& api, const HttpRequest& request) {
   const bool with_pieces = body["with_pieces"].boolean().value_or(false);
   const bool with_strings = body["return_token_strs"].boolean().value_or(false);
   const std::vector<TokenId> tokens = read_and_encode(api, body);
+  check_other_fields(body);
   const Tokenizer& tokenizer = *api.engine.tokenizer();
 
   JsonWriter json;

@@ -209,6 +209,7 @@ TEST(Engine, RefusesBadValuesByName) {
       {"stop", {.prompt = {1}, .stop_strings = std::vector<std::string>(257, "x")}},
       {"temperature", with({.temperature = -1})},
       {"temperature", with({.temperature = INFINITY})},
+      {"temperature", with({.temperature = 101})},
       {"top_k", with({.top_k = -2})},
       {"top_p", with({.top_p = NAN})},
       {"min_p", with({.min_p = 2})},

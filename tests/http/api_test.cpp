@@ -245,6 +245,7 @@ TEST_F(ApiTest, RefusesABadFieldByName) {
       {"max_tokens", "1e30"},
       {"seed", "1.5"},
       {"stop", "5"},
+      {"stop", '"' + std::string(20000, 'x') + '"'},
       {"stream", "\"yes\""},
       {"stream_options", "[]"},
       {"logit_bias", "[1]"},
@@ -349,6 +350,10 @@ TEST_F(ApiTest, TokenizesInBothServersShapes) {
             Json(submitted(kChat, "").prompt));
   EXPECT_EQ(post("/detokenize", R"("tokens":[256,97])").dump(), R"({"prompt":"<s>a","content":"<s>a"})");
   expect_refusal("/tokenize", "", "prompt");
+  for (const std::string name : {"chat_template", "add_special_tokens", "add_special"}) {
+    const auto fields = fmt::format(R"("messages":[{{"role":"user","content":"a"}}],"{}":true)", name);
+    expect_refusal("/tokenize", fields, name);
+  }
   expect_refusal("/detokenize", R"("tokens":[257])", "tokens");
 }
 

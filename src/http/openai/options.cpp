@@ -25,9 +25,7 @@ std::vector<std::string> read_stop_strings(const Field& field) {
       strings.emplace_back(field.at(i).text().value_or(""));
   }
   std::erase(strings, "");
-  size_t bytes = 0;
-  for (const std::string& text : strings) bytes += text.size();
-  if (bytes > kMaxStopBytes) field.refuse("holds {} bytes; the limit is {}", bytes, kMaxStopBytes);
+  check_stop_strings(strings);  // before every choice gets a copy
   return strings;
 }
 
@@ -47,22 +45,24 @@ std::vector<std::pair<TokenId, float>> read_logit_bias(const Field& field, int v
     if (std::from_chars(key.data(), end, token).ptr != end || token < 0 || token >= vocab_size) {
       field.refuse("has the key '{}', which is not a token id from 0 to {}", excerpt(key), vocab_size - 1);
     }
-    biases.emplace_back(token, bias.required().number(-100, 100).value_or(0));
+    biases.emplace_back(token,
+                        bias.required().number(kLogitBiasBounds.low, kLogitBiasBounds.high).value_or(0));
   }
   return biases;
 }
 
 Sampling read_sampling(Body& body, const ModelInfo& model) {
   Sampling sampling = model.default_sampling;
-  const auto read = [](const Field& field, float& target, double min, double max) {
-    target = field.number(min, max).value_or(target);
+  const auto read = [](const Field& field, float& target, Bounds bounds) {
+    target = field.number(bounds.low, bounds.high).value_or(target);
   };
-  read(body["temperature"], sampling.temperature, 0, 100);
-  read(body["top_p"], sampling.top_p, 0, 1);
-  read(body["min_p"], sampling.min_p, 0, 1);
-  read(body.first_of({"repetition_penalty", "repeat_penalty"}), sampling.repetition_penalty, 0.01, 100);
-  read(body["frequency_penalty"], sampling.frequency_penalty, -2, 2);
-  read(body["presence_penalty"], sampling.presence_penalty, -2, 2);
+  read(body["temperature"], sampling.temperature, kTemperatureBounds);
+  read(body["top_p"], sampling.top_p, kProbabilityBounds);
+  read(body["min_p"], sampling.min_p, kProbabilityBounds);
+  read(body.first_of({"repetition_penalty", "repeat_penalty"}), sampling.repetition_penalty,
+       kRepetitionPenaltyBounds);
+  read(body["frequency_penalty"], sampling.frequency_penalty, kCountPenaltyBounds);
+  read(body["presence_penalty"], sampling.presence_penalty, kCountPenaltyBounds);
   sampling.top_k = std::max(body["top_k"].integer(-1).value_or(sampling.top_k), 0);
   sampling.min_tokens = body["min_tokens"].integer(0).value_or(0);
   sampling.logit_bias = read_logit_bias(body["logit_bias"], model.vocab_size);
