@@ -35,7 +35,7 @@ $(fixed_addresses) ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tes
 	-L "^($$(echo $(3) | tr ' ' '|'))$$"
 endef
 
-.PHONY: build run test build-tests unit e2e sanitize asan tsan lint style tidy format fuzz clean
+.PHONY: build run test build-tests unit e2e clients sanitize asan tsan lint style tidy format fuzz clean
 .NOTPARALLEL:
 
 build:
@@ -57,6 +57,11 @@ unit:
 e2e: build-tests
 	python=$${CLEAVE_PYTHON:-$$(scripts/python-env.sh oracle)/bin/python} && \
 	CLEAVE_BUILD_DIR="$(abspath $(out))" "$$python" -m pytest $(PYTEST_ARGS)
+
+clients: build
+	@scripts/setup.sh test
+	clients=$$(scripts/python-env.sh clients) && PATH="$$clients/bin:$$PATH" \
+	CLEAVE_BUILD_DIR="$(abspath $(out))" "$$clients/bin/python" -m pytest tests/e2e/test_outside_tools.py $(PYTEST_ARGS)
 
 sanitize: asan tsan
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: python-env.sh tools|oracle
+# usage: python-env.sh tools|oracle|clients
 # Prints the folder of a Python environment, after making or updating it. They are kept in the user's
 # cache, so that every checkout shares them and `make clean` spares them.
 set -euo pipefail
@@ -26,10 +26,20 @@ create_oracle() {
   fi
 }
 
+# These need PyTorch too, and see the oracle's.
+create_clients() {
+  echo "Installing lm-eval and guidellm into $prefix"
+  "$oracle/bin/python" -m venv --system-site-packages "$prefix"
+}
+
 case $name in
   tools) base=$(python3 --version) requirements=$scripts/requirements.txt ;;
   oracle) base=${oracle_base[*]} requirements=$scripts/../tests/requirements.txt ;;
-  *) echo "usage: $0 tools|oracle" >&2 && exit 2 ;;
+  clients)
+    oracle=$("$scripts/python-env.sh" oracle)
+    base=$(cat "$oracle"/{base,requirements}.stamp) requirements=$scripts/../tests/client-requirements.txt
+    ;;
+  *) echo "usage: $0 tools|oracle|clients" >&2 && exit 2 ;;
 esac
 
 # The stamps are written last, so an interrupted step is done again.

@@ -10,9 +10,9 @@ from server import SMALL_MODEL, environment
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin"}
 
 
-def find(program, package):
+def find(program):
     if not (path := shutil.which(program)):
-        pytest.skip(f"{program} is not on PATH: it comes from the Python package {package}")
+        pytest.skip(f"{program} is not on PATH: `make clients` installs it and runs this test")
     return path
 
 
@@ -23,7 +23,7 @@ def run(command, folder):
 
 
 def test_lm_eval_scores_and_generates(server, tmp_path):
-    lm_eval = find("lm-eval", "lm-eval[api]")
+    lm_eval = find("lm-eval")
     rows = [
         {"country": country, "city": city, "label": i} for i, (country, city) in enumerate(CAPITALS.items())
     ]
@@ -72,7 +72,7 @@ def test_guidellm_measures_every_request(server, tmp_path, route):
         "--data": "kind=synthetic_text,prompt_tokens=32,output_tokens=8",
     }
     before = server.metric("generation_tokens_total")
-    run([find("guidellm", "guidellm"), "run", *(part for pair in options.items() for part in pair)], tmp_path)
+    run([find("guidellm"), "run", *(part for pair in options.items() for part in pair)], tmp_path)
 
     (benchmark,) = json.loads((tmp_path / "benchmarks.json").read_text())["benchmarks"]
     assert benchmark["config"]["backend"]["model"] == SMALL_MODEL

@@ -1,8 +1,11 @@
-"""Prompt logprobs of published models, against transformers in float32."""
+"""Published models, against transformers in float32."""
 
 import pytest
 import tokenizers
-from server import DENSE_MODEL, EXPERT_MODEL, serve
+import transformers
+from gguf import GGMLQuantizationType as Type
+from server import DENSE_MODEL, EXPERT_MODEL, SMALL_MODEL, serve
+from tiny_gguf import Vocabulary, write_gguf
 from tiny_models import load_reference, reference_logprobs, served_logprobs
 
 TEXT = """\
@@ -33,3 +36,22 @@ def test_prompt_logprobs(model, record_property):
     difference = float(abs(served - reference_logprobs(load_reference(model), prompt)).mean())
     record_property("mean_difference", difference)
     assert difference < 0.05
+
+
+def test_a_quantized_gguf_file_streams_an_answer(tmp_path):
+    reference = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL)
+    vocabulary = Vocabulary(
+        reference.backend_tokenizer, "smollm", reference.eos_token_id, reference.chat_template
+    )
+    model = load_reference(SMALL_MODEL).requires_grad_(False)
+    path = write_gguf(tmp_path / "model.gguf", model, (Type.Q8_0,), vocabulary=vocabulary)
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    with serve(path) as server, server.client() as client:
+        prompt = reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert server.post("/tokenize", messages=messages)["tokens"] == prompt
+        stream = client.chat.completions.create(
+            model="any", messages=messages, temperature=0, max_tokens=12, stream=True
+        )
+        pieces = [chunk.choices[0].delta.content or "" for chunk in stream]
+    assert len(pieces) > 5
+    assert "".join(pieces).startswith("The capital of France is Paris")

@@ -3,13 +3,13 @@
 A float32 survives JSON unchanged, so equal numbers here are equal bits.
 """
 
-import contextlib
 import uuid
 
 import pytest
 import torch
+from back_ends import KERNELS, runnable_kernels
 from gguf import GGMLQuantizationType as Type
-from server import SMALL_MODEL, launch
+from server import SMALL_MODEL, serve
 from tiny_gguf import write_gguf
 from tiny_models import random_prompt, tiny_model, write_checkpoint
 
@@ -74,23 +74,22 @@ def complete(server, prompts, salt=None, **fields):
     )["choices"]
 
 
-@contextlib.contextmanager
 def serve_on(kernels, model, *flags):
-    with launch(model, "--kernels", kernels, *flags) as server:
-        started = server.wait_for_start()
-        if "cannot run on this CPU" in server.log():
-            pytest.skip(f"this CPU lacks {kernels}")
-        assert started, server.log()
-        yield server
+    return serve(model, "--kernels", kernels, *flags)
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def model(request, tmp_path_factory):
-    return MODELS[request.param](tmp_path_factory.mktemp("model"))
+# `ref` is slow, and these two reach its code for windows and for quantized experts.
+ON_REF = ["half windowed", "quantized experts"]
 
 
-@pytest.mark.parametrize("kernels", ["avx512-bf16", "avx512", "avx2", "ref"])
-def test_tiny_models(model, kernels):
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [(name, kernels) for name in MODELS for kernels in KERNELS if kernels != "ref" or name in ON_REF],
+)
+def test_tiny_models(tmp_path, name, kernels):
+    if kernels not in runnable_kernels():
+        pytest.skip(f"this CPU lacks {kernels}")
+    model = MODELS[name](tmp_path)
     longest = random_prompt(640)
     prompts = [longest, longest[:333] + random_prompt(170, 1), longest[:64], [7], random_prompt(250, 2)]
     with serve_on(kernels, model) as server:

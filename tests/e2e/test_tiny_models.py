@@ -1,13 +1,12 @@
 """Prompt logprobs of tiny checkpoints, against transformers in float32."""
 
-import re
-
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from back_ends import runnable_kernels
 from gguf import GGMLQuantizationType as Type
-from server import failed_start, serve
+from server import serve
 from tiny_gguf import write_gguf
 from tiny_models import (
     FAMILIES,
@@ -103,13 +102,6 @@ def check(record_property):
     return compare
 
 
-@pytest.fixture(scope="module")
-def kernels():
-    """All that this CPU can run."""
-    _, *names = re.search(r"use one of: (auto, .*ref)", failed_start(".", "--kernels", "none"))[1].split(", ")
-    return names
-
-
 @pytest.mark.parametrize(("family", "settings"), SAFETENSORS_CASES.values(), ids=SAFETENSORS_CASES)
 def test_safetensors(tmp_path, check, family, settings):
     check(write_checkpoint(tmp_path, family, **settings), load_reference(tmp_path))
@@ -144,9 +136,9 @@ def test_a_small_mistake_would_exceed_the_tolerance(family, right, wrong):
     [("qwen2", {"tie_word_embeddings": True}), ("granitemoe", {"num_local_experts": 5})],
     ids=["dense", "experts"],
 )
-def test_odd_sizes_in_every_dtype_on_every_back_end(tmp_path, check, kernels, family, settings, dtype):
+def test_odd_sizes_in_every_dtype_on_every_back_end(tmp_path, check, family, settings, dtype):
     reference = load_reference(write_checkpoint(tmp_path, family, dtype=dtype, **ODD_SIZES, **settings))
-    for name in kernels:
+    for name in runnable_kernels():
         check(tmp_path, reference, "--kernels", name)
 
 
@@ -155,10 +147,10 @@ QUANTIZED_TYPES = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q
 
 
 @pytest.mark.parametrize("kind", FLOAT_TYPES + QUANTIZED_TYPES, ids=lambda kind: kind.name)
-def test_every_gguf_type_on_every_back_end(tmp_path, check, kernels, kind):
+def test_every_gguf_type_on_every_back_end(tmp_path, check, kind):
     model = tiny_model("llama", **K_SIZES)
     path = write_gguf(tmp_path / "model.gguf", model, [kind])
-    for name in kernels:
+    for name in runnable_kernels():
         exact = kind in FLOAT_TYPES or name == "ref"
         check(path, model, "--kernels", name, tolerance=TOLERANCE if exact else QUANTIZED_TOLERANCE)
 

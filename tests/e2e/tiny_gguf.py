@@ -1,12 +1,14 @@
 """Tiny GGUF files, written by the gguf package in the conventions of llama.cpp's converter."""
 
 import json
+from typing import NamedTuple
 
 import gguf
 import numpy as np
+import tokenizers
 import torch
 from gguf import GGMLQuantizationType as Type
-from tiny_models import CHAT_TEMPLATE, END_TOKEN, SPECIAL_TOKENS, VOCAB_SIZE, tiny_tokenizer
+from tiny_models import CHAT_TEMPLATE, END_TOKEN, tiny_tokenizer
 
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
 INTERLEAVED = {"llama", "granite", "granitemoe"}
@@ -96,21 +98,33 @@ def add_rope(writer, model):
         writer.add_tensor("rope_freqs.weight", (plain / scaled).astype(np.float32))
 
 
-def add_tokenizer(writer):
-    tokenizer = tiny_tokenizer()
-    tokens = [tokenizer.id_to_token(token) for token in range(VOCAB_SIZE)]
+class Vocabulary(NamedTuple):
+    """A byte-level BPE tokenizer, and what a GGUF file says about it."""
+
+    tokenizer: tokenizers.Tokenizer
+    rules: str = "gpt-2"
+    end_token: int = END_TOKEN
+    template: str = CHAT_TEMPLATE
+
+
+def add_tokenizer(writer, vocabulary):
+    tokenizer = vocabulary.tokenizer
+    ids = range(tokenizer.get_vocab_size())
+    added = tokenizer.get_added_tokens_decoder()
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(tokens)
+    writer.add_tokenizer_pre(vocabulary.rules)
+    writer.add_token_list([tokenizer.id_to_token(token) for token in ids])
     writer.add_token_types(
-        [gguf.TokenType.CONTROL if token in SPECIAL_TOKENS else gguf.TokenType.NORMAL for token in tokens]
+        [gguf.TokenType.CONTROL if token in added else gguf.TokenType.NORMAL for token in ids]
     )
     writer.add_token_merges([" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]])
-    writer.add_eos_token_id(END_TOKEN)
-    writer.add_chat_template(CHAT_TEMPLATE)
+    writer.add_eos_token_id(vocabulary.end_token)
+    writer.add_chat_template(vocabulary.template)
 
 
-def write_gguf(path, model, kinds=(Type.F32,), *, tensors_per_part=0, fuse_experts=False, extend=None):
+def write_gguf(
+    path, model, kinds=(Type.F32,), *, tensors_per_part=0, fuse_experts=False, extend=None, vocabulary=None
+):
     """Write `model`, and give it the weights that the file holds. Returns the file, or its first part.
 
     The matrices take the types in `kinds` in turn. `extend` may add to the writer.
@@ -119,7 +133,7 @@ def write_gguf(path, model, kinds=(Type.F32,), *, tensors_per_part=0, fuse_exper
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_part)
     add_settings(writer, model.config)
     add_rope(writer, model)
-    add_tokenizer(writer)
+    add_tokenizer(writer, vocabulary or Vocabulary(tiny_tokenizer()))
 
     rng = np.random.default_rng(0)
     matrices = 0
