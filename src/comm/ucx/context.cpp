@@ -163,7 +163,7 @@ QuietUcx::~QuietUcx() { quiet = was_quiet_; }
 
 // UCX calls this while it loads, before any code of ours could change a setting, and its own version would at
 // once rewrite the machine code of libc's mmap and its relatives. The sanitizers may not have started yet.
-extern "C" [[gnu::no_sanitize("address", "thread")]] void ucm_set_global_opts(
+extern "C" __attribute__((no_sanitize("address", "thread"))) void ucm_set_global_opts(
     const ucm_global_config_t* options) {
   ucm_global_opts = *options;
   ucm_global_opts.enable_events = 0;
