@@ -66,6 +66,7 @@ struct Pool {
   // a host that keeps it has it. False if they get stuck.
   bool can_reach(const Placement& target) const {
     std::vector<std::set<int>> loaded;
+    loaded.reserve(hosts.size());
     for (const ExpertHost& host : hosts) loaded.emplace_back(host.experts.begin(), host.experts.end());
     for (bool progress = true; progress;) {
       progress = false;

@@ -49,7 +49,8 @@ struct Probe {
   double seconds = 0;
 };
 
-// In turns, so that each finds the processor's caches as cold as a real step does. Keeps the medians.
+// In turns, so that each finds the processor's caches as cold as a real step does. Keeps the means, since a
+// server pays for the slow runs too; the first run also touches memory, and is left out.
 void time_probes(const std::vector<Probe*>& probes) {
   std::vector<std::vector<double>> times(probes.size());
   const Clock::time_point end = Clock::now() + kMeasuringTime;
@@ -61,8 +62,8 @@ void time_probes(const std::vector<Probe*>& probes) {
     }
   }
   for (size_t i = 0; i < probes.size(); ++i) {
-    std::ranges::sort(times[i]);
-    probes[i]->seconds = std::max(1e-9, times[i][times[i].size() / 2]);
+    const double total = std::accumulate(times[i].begin() + 1, times[i].end(), 0.0);
+    probes[i]->seconds = std::max(1e-9, total / static_cast<double>(times[i].size() - 1));
   }
 }
 

@@ -47,7 +47,8 @@ class Step {
     batches_ = deployment.lockstep ? 1 : layers * (1 - std::pow(1 - 1 / layers, active));
   }
 
-  Demand demand(const Rates& attention_rates, const Rates& expert_rates) const {
+  // At most `running` expert workers have cores at once.
+  Demand demand(const Rates& attention_rates, const Rates& expert_rates, double running) const {
     Demand total;
     double drain = 0;
     for (size_t group = 0; group < work_.size(); ++group) {
@@ -68,7 +69,8 @@ class Step {
       const double out = std::max(own.out, served.out) / deployment_.link.bandwidth;
       const double back = std::max(own.back, served.back) / deployment_.link.bandwidth;
       const double latency = own.both() > 0 ? 2 * deployment_.link.latency : 0;
-      const double slowest = experts(expected_maximum(hosts));
+      // A layer is too short for the system to even out workers that share a core: they finish in turn.
+      const double slowest = experts(expected_maximum(hosts)) + (std::ceil(hosts / running) - 1) * experts(0);
       const double round_trip = attention + out + slowest + back + latency;
       const double cycle = std::max(round_trip, parts_ * std::max({attention, experts(0), back}));
       drain = parts_ > 1 ? round_trip - cycle / parts_ : 0;
@@ -167,8 +169,9 @@ StepTime time_on_one_machine(const Step& step, const Deployment& deployment, int
   const double left = std::max(0, machine.cores - each * workers);
   const double expert_threads = each + std::min(1.0, left / experts);
   const double attention_threads = each + std::max(0.0, left - experts) / deployment.attention_workers;
-  const Demand alone = step.demand(machine.rates_of(attention_threads), machine.rates_of(expert_threads));
-  const Demand whole = step.demand(machine.rates, machine.rates);
+  const Demand alone =
+      step.demand(machine.rates_of(attention_threads), machine.rates_of(expert_threads), cores);
+  const Demand whole = step.demand(machine.rates, machine.rates, cores);
   const StepTime time = time_of(alone);
 
   const double core_seconds =
@@ -206,7 +209,8 @@ StepTime step_time(const ModelShape& model, const Deployment& deployment, int ac
   if (spans.empty()) return {};
   const Step step(model, deployment, active, spans);
   if (deployment.share_machine) return time_on_one_machine(step, deployment, active);
-  return time_of(step.demand(deployment.attention_side.rates, deployment.expert_side.rates));
+  return time_of(
+      step.demand(deployment.attention_side.rates, deployment.expert_side.rates, deployment.expert_workers));
 }
 
 }  // namespace cleave::planner

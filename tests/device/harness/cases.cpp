@@ -160,6 +160,7 @@ Case experts_case(DType gate, DType up, DType down, int tokens, int hidden, int 
                 out.rows,
                 [=, &device](int first, int count) {
                   std::vector<ExpertCall> calls;
+                  calls.reserve(count * top_k);
                   for (int c = 0; c < count * top_k; ++c) {
                     calls.push_back({c / top_k, (first * top_k + c) * 7 % experts});
                   }
