@@ -9,6 +9,9 @@ namespace {
 // The other choice gets a step after this many, since contexts grow and workers come and go.
 constexpr int kLongestStreak = 32;
 
+// Until both have been timed, steps of this many rows are halved: arithmetic tends to outweigh reading there.
+constexpr int kManyRows = 64;
+
 int size_class(int rows) { return std::bit_width(static_cast<unsigned>(rows - 1)); }
 
 }  // namespace
@@ -16,9 +19,10 @@ int size_class(int rows) { return std::bit_width(static_cast<unsigned>(rows - 1)
 int LaneChoice::choose(int rows) const {
   if (fixed_ != 0 || rows == 1) return std::min(rows, std::max(fixed_, 1));
   const auto found = records_.find(size_class(rows));
-  if (found == records_.end()) return 2;
+  if (found == records_.end()) return rows >= kManyRows ? 2 : 1;
   const Record& record = found->second;
   if (record.streak >= kLongestStreak) return 3 - record.last_lanes;
+  if (record.row_seconds[2 - record.last_lanes] == 0) return record.last_lanes;
   return record.row_seconds[0] <= record.row_seconds[1] ? 1 : 2;
 }
 

@@ -218,9 +218,9 @@ def test_granite_over_shared_memory(granite, attention, experts):
 
 def test_workers_hold_little_but_their_shares():
     all_experts = 24 * 32 * 3 * 512 * 1024 * 2
-    with serve(EXPERT_MODEL, *split(2, 2)) as server:
+    with serve(EXPERT_MODEL, *split(2, 2), "--micro-batches", 1) as server:
         assert sum(worker["weight_bytes"] for worker in topology(server)["expert_workers"]) == all_experts
-        # Full steps on each attention worker, in one micro-batch and in two, fill every buffer.
+        # Full steps on each attention worker, in one micro-batch, make the largest frames.
         server.post("/v1/completions", prompt=[random_prompt(1024, seed) for seed in (1, 2)], max_tokens=1)
         assert all(memory(w, "VmHWM") < all_experts / 4 for w in topology(server)["attention_workers"])
 

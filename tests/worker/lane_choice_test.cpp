@@ -23,6 +23,13 @@ TEST(LaneChoice, LearnsEachSizeAndFollowsAChange) {
   EXPECT_GT(share_in_two_lanes(choice, 16, 0.6), 0.8);
 }
 
+TEST(LaneChoice, TriesTheOtherWayOnlyOnceThatCostsLittleInAll) {
+  LaneChoice choice(0);
+  int steps = 0;
+  for (; choice.choose(512) == 2 && steps < 100; ++steps) choice.observe(512, 2, 1.0 + steps);
+  EXPECT_EQ(steps, 32);
+}
+
 TEST(LaneChoice, ObeysAFixedChoiceButNeverSplitsOneRow) {
   EXPECT_EQ(LaneChoice(1).choose(512), 1);
   EXPECT_EQ(LaneChoice(2).choose(2), 2);
