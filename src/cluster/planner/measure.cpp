@@ -9,6 +9,7 @@
 #include <numeric>
 #include <random>
 
+#include "base/elastic_memory.h"
 #include "base/error.h"
 #include "base/host.h"
 #include "cluster/planner/step_time.h"
@@ -24,7 +25,7 @@ constexpr double kPoolBytes = 112 << 20;
 constexpr double kMaxMatrixValues = 4 << 20;
 constexpr double kMaxProbeValues = 64 << 20;
 constexpr int kMaxDepth = 2048;
-constexpr int kPrefillRows = 256;
+constexpr int kPrefillRows = 512;  // a server's default step
 constexpr int kMinRounds = 5;
 constexpr int kMaxRounds = 40;
 constexpr auto kMeasuringTime = std::chrono::milliseconds(1200);
@@ -247,8 +248,13 @@ class Rig {
   Probe decode_attention() { return attention(4, 1, 4); }
   Probe prefill_attention() { return attention(1, std::min(kPrefillRows, depth_ / 2), 1); }
 
+  // A prompt's pages are new, and the system has to provide them.
   Probe small_operations(int rows) {
-    return {.run = [=, this] {
+    const size_t run_bytes = ceil_div(rows, kPageTokens) * page_bytes_;
+    const auto unused = std::make_shared<ElasticMemory>(kMaxRounds * run_bytes);
+    return {.run = [=, this, runs = size_t{0}]() mutable {
+      KvCache cache = cache_;
+      cache.base = unused->data() + (rows == 1 ? 0 : runs++ * run_bytes);
       std::vector<ExpertCall> calls(static_cast<size_t>(rows) * layer_.top_k);
       const Rows weights = route_weights_.rows(rows, layer_.top_k);
       const Rows parts = output_.rows(rows * layer_.top_k, hidden_);
@@ -268,8 +274,9 @@ class Rig {
         device_->rotate({x.data, rows, hidden_ - hidden_ % layer_.head_size}, layer_.head_size,
                         input(rows, layer_.head_size), false);
         for (int first = 0; first < rows; first += kPageTokens) {
-          const SequenceRows sequence = next_sequence(first, std::min(kPageTokens, rows - first), 0);
-          device_->store_kv(heads, heads, {&sequence, 1}, cache_);
+          const PageId page = first / kPageTokens;
+          const SequenceRows sequence{first, std::min(kPageTokens, rows - first), 0, {&page, 1}};
+          device_->store_kv(heads, heads, {&sequence, 1}, cache);
         }
       }
     }};
