@@ -1,7 +1,7 @@
 #include "cli/split_flags.h"
 
 #include "base/byte_source.h"
-#include "base/error.h"
+#include "base/strings.h"
 
 namespace cleave {
 namespace {
@@ -10,7 +10,7 @@ constexpr int kMaxWorkers = 512;
 
 // Editors and `echo` add line ends and byte-order marks, which are no part of the secret.
 std::string bare(std::string secret) {
-  if (secret.starts_with("\xEF\xBB\xBF")) secret.erase(0, 3);
+  drop_byte_order_mark(secret);
   secret.erase(secret.find_last_not_of(" \t\r\n") + 1);
   return secret.erase(0, secret.find_first_not_of(" \t\r\n"));
 }
