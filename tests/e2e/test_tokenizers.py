@@ -104,8 +104,11 @@ def metaspace(kind, scheme):
 
 
 def load_json(probe, tokenizer, folder):
-    tokenizer.save(str(folder / "tokenizer.json"))
+    """Returns the file as Python reads it: reading can move a score by its last bit, and so break a tie."""
+    path = str(folder / "tokenizer.json")
+    tokenizer.save(path)
     probe.load(folder)
+    return Tokenizer.from_file(path)
 
 
 def write_gguf(path, architecture="llama", **settings):
@@ -145,8 +148,7 @@ def assert_same(probe, oracle):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_byte_level_families_from_both_formats(probe, tmp_path, family):
-    oracle = byte_level(family)
-    load_json(probe, oracle, tmp_path)
+    oracle = load_json(probe, byte_level(family), tmp_path)
     assert_same(probe, oracle)
     loaded = probe.load(
         byte_level_gguf(tmp_path / "m.gguf", oracle, family, bos_token_id=oracle.token_to_id("<s>"))
@@ -164,8 +166,7 @@ def test_refact_rules_depend_on_the_architecture(probe, tmp_path, architecture, 
 
 
 def test_any_bytes_decode_as_in_python(probe, tmp_path):
-    oracle = byte_level("gpt-2")
-    load_json(probe, oracle, tmp_path)
+    oracle = load_json(probe, byte_level("gpt-2"), tmp_path)
     chooser = random.Random(0)
     for _ in range(300):
         ids = chooser.choices(range(256), k=40)
@@ -174,8 +175,7 @@ def test_any_bytes_decode_as_in_python(probe, tmp_path):
 
 @pytest.mark.parametrize(("kind", "scheme"), [("bpe", "first"), ("bpe", "always"), ("unigram", "first")])
 def test_metaspace_tokenizers(probe, tmp_path, kind, scheme):
-    oracle = metaspace(kind, scheme)
-    load_json(probe, oracle, tmp_path)
+    oracle = load_json(probe, metaspace(kind, scheme), tmp_path)
     assert_same(probe, oracle)
 
     # Keeping the caller's marker as text must not disturb the spaces around the template's.
