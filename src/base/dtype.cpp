@@ -1,24 +1,12 @@
 #include "base/dtype.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/numbers.h"
 #include "base/quant_block.h"
 
 namespace cleave {
-namespace {
-
-void decode_block(const QuantBlock& block, int values, float* out) {
-  for (int first = 0, g = 0; first < values; first += block.group_values, ++g) {
-    const float scale = from_f16(block.scale_f16) * static_cast<float>(block.group_scales[g]);
-    const float offset = from_f16(block.offset_f16) * static_cast<float>(block.group_offsets[g]);
-    for (int i = first; i < first + block.group_values; ++i) {
-      out[i] = scale * static_cast<float>(block.codes[i] - block.zero) + offset;
-    }
-  }
-}
-
-}  // namespace
 
 void decode(DType dtype, const std::byte* stored, int64_t values, float* out) {
   if (dtype == DType::F32) {
@@ -33,7 +21,8 @@ void decode(DType dtype, const std::byte* stored, int64_t values, float* out) {
     QuantBlock block;
     for (int64_t first = 0; first < values; first += info(dtype).block_values) {
       split_block(dtype, stored + stored_bytes(dtype, first), block);
-      decode_block(block, info(dtype).block_values, out + first);
+      const auto count = static_cast<int>(std::min<int64_t>(info(dtype).block_values, values - first));
+      decode_block(quant_scheme(dtype), block, count, out + first);
     }
   }
 }

@@ -4,23 +4,25 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "base/dtype.h"
+#include "base/quant_scheme.h"
 
 namespace cleave {
 
-// One stored block of any quantized type, taken apart without loss. With g = i / group_values:
-//   value[i] = scale * group_scales[g] * (codes[i] - zero) + offset * group_offsets[g]
-// Types with one scale a block have a single group whose factors are 1.
+// One stored block of any quantized type, taken apart without loss. Its type's QuantScheme says which of
+// the fields count, and how to read them.
 struct QuantBlock {
   std::array<uint8_t, 256> codes;
-  std::array<int8_t, 16> group_scales;
-  std::array<int8_t, 16> group_offsets;
-  uint16_t scale_f16;
+  std::array<uint8_t, 16> factors;
+  std::array<int8_t, 16> offset_factors;
+  uint32_t scale_bits;
   uint16_t offset_f16;
-  int zero;
-  int group_values;
+  uint8_t zero_point;
+  float divisor = 1;  // of scale * factor
 };
 
 void split_block(DType dtype, const std::byte* stored, QuantBlock& block);
+
+// The block's first `values`.
+void decode_block(const QuantScheme& scheme, const QuantBlock& block, int values, float* out);
 
 }  // namespace cleave

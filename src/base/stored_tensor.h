@@ -16,6 +16,10 @@ struct StoredTensor {
   int64_t rows = 0;
   int64_t cols = 0;
 
+  // If there is one, stored column i is the matrix's column (*column_order)[i]. A format that groups columns
+  // by their importance is stored sorted by group.
+  std::shared_ptr<const std::vector<int32_t>> column_order;
+
   int64_t row_bytes() const { return stored_bytes(dtype, cols); }
   int64_t bytes() const { return rows * row_bytes(); }
 
@@ -23,11 +27,19 @@ struct StoredTensor {
     source->read(offset + first * row_bytes(), {out, static_cast<size_t>(count * row_bytes())});
   }
 
+  // `stored` is a row as read_rows gives it.
+  void decode_row(const std::byte* stored, float* out) const {
+    decode(dtype, stored, cols, out);
+    if (!column_order) return;
+    const std::vector<float> sorted(out, out + cols);
+    for (int64_t i = 0; i < cols; ++i) out[(*column_order)[i]] = sorted[i];
+  }
+
   std::vector<float> read_floats() const {
     std::vector<std::byte> stored(bytes());
     read_rows(0, rows, stored.data());
     std::vector<float> values(rows * cols);
-    decode(dtype, stored.data(), rows * cols, values.data());
+    for (int64_t row = 0; row < rows; ++row) decode_row(&stored[row * row_bytes()], &values[row * cols]);
     return values;
   }
 };

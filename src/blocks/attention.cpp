@@ -12,6 +12,7 @@ class Attention final : public Mixer {
       : kv_heads_(spec.kv_heads),
         head_size_(spec.head_size),
         shape_{spec.heads / spec.kv_heads, spec.window, spec.score_scale},
+        cache_format_(spec.cache_format),
         clip_(spec.clip),
         rope_(spec.rope),
         claim_(claim_state(state, state_of(spec))),
@@ -39,8 +40,8 @@ class Attention final : public Mixer {
 
     const StateView& state = pass.state[claim_.kind];
     const HeadShare& share = pass.layout.kv_heads;
-    const KvCache cache{state.base + claim_.offset, state.page_bytes, head_size_, share.first(kv_heads_),
-                        share.end(kv_heads_)};
+    const KvCache cache{state.base + claim_.offset, state.page_bytes,     head_size_,
+                        share.first(kv_heads_),     share.end(kv_heads_), cache_format_};
     const Rows mixed = pass.mixer_scratch[3].rows(in.count, queries.width);
     device.store_kv(keys, values, state.sequences, cache);
     device.attend(queries, state.sequences, cache, shape_, mixed);
@@ -51,6 +52,7 @@ class Attention final : public Mixer {
   int kv_heads_;
   int head_size_;
   AttentionShape shape_;
+  CacheFormat cache_format_;
   std::optional<float> clip_;
   RopeSpec rope_;
   StateClaim claim_;
@@ -62,7 +64,7 @@ class Attention final : public Mixer {
 
 StateKind state_of(const AttentionSpec& spec) {
   return {spec.window > 0 ? Retention::expiring : Retention::growing, spec.window,
-          spec.kv_heads * kv_head_bytes(spec.head_size)};
+          spec.kv_heads * kv_head_bytes(spec.head_size, spec.cache_format)};
 }
 
 std::unique_ptr<Mixer> load_block(const AttentionSpec& spec, WeightLoader& loader, StateSpec& state) {

@@ -9,7 +9,7 @@ namespace cleave {
 
 std::optional<DType> dtype_named(std::string_view name) {
   for (const DTypeInfo& type : kDTypes) {
-    if (type.name == name) return type.dtype;
+    if (type.name == name && !is_gathered(type.dtype)) return type.dtype;
   }
   return std::nullopt;
 }
@@ -17,8 +17,9 @@ std::optional<DType> dtype_named(std::string_view name) {
 DType readable_dtype(const std::string& name, const TensorEntry& tensor) {
   if (tensor.dtype) return *tensor.dtype;
   std::string readable;
-  for (const DTypeInfo& type : kDTypes)
-    readable += fmt::format("{}{}", readable.empty() ? "" : ", ", type.name);
+  for (const DTypeInfo& type : kDTypes) {
+    if (!is_gathered(type.dtype)) readable += fmt::format("{}{}", readable.empty() ? "" : ", ", type.name);
+  }
   fail("{}: tensor {} has the unsupported type {}; the supported types are {}", tensor.source->name(), name,
        tensor.type_name, readable);
 }

@@ -10,6 +10,7 @@
 #include "base/stored_tensor.h"
 #include "base/thread_pool.h"
 #include "device/rows.h"
+#include "device/tuning.h"
 #include "plan/state_spec.h"
 
 namespace cleave {
@@ -63,11 +64,14 @@ struct KvCache {
   int head_size = 0;
   int first_head = 0;  // the KV heads to work on; the others' rows and state are left alone
   int end_head = 0;
+  CacheFormat format = CacheFormat::bf16;
 };
 
-// A page of one head: BF16 keys, then values, in an order that is the device's own.
-constexpr size_t kv_head_bytes(int head_size) {
-  return size_t{2} * kPageTokens * round_up(head_size, 16) * sizeof(uint16_t);
+// A page of one head: keys and values, in an order that is the device's own.
+constexpr size_t kv_head_bytes(int head_size, CacheFormat format = CacheFormat::bf16) {
+  const int padded = round_up(head_size, 16);
+  return size_t{2} * kPageTokens *
+         (format == CacheFormat::bf16 ? 2 * padded : padded + 2 * ceil_div(padded, 32));
 }
 
 struct AttentionShape {
@@ -126,6 +130,6 @@ std::vector<std::string> available_kernels();
 // The fastest for "auto". Throws if this CPU cannot run what is asked for.
 std::string choose_kernels(const std::string& wanted);
 
-std::unique_ptr<Device> make_device(const std::string& kernels, ThreadPool& pool);
+std::unique_ptr<Device> make_device(const std::string& kernels, ThreadPool& pool, const Tuning& tuning = {});
 
 }  // namespace cleave

@@ -45,10 +45,10 @@ std::string choose_kernels(const std::string& wanted) {
   fail("kernels \"{}\" cannot run on this CPU, which has: {}", wanted, fmt::join(names, ", "));
 }
 
-std::unique_ptr<Device> make_device(const std::string& kernels, ThreadPool& pool) {
+std::unique_ptr<Device> make_device(const std::string& kernels, ThreadPool& pool, const Tuning& tuning) {
   const std::string chosen = choose_kernels(kernels);
   for (const Backend& backend : vector_backends()) {
-    if (backend.name == chosen) return cpu::make_device(backend.kernels(), pool);
+    if (backend.name == chosen) return cpu::make_device(backend.kernels(), pool, tuning);
   }
   return ref::make_device(pool);
 }

@@ -6,6 +6,8 @@
 #include <variant>
 #include <vector>
 
+#include "plan/state_spec.h"
+
 // A model as plain data. It is built from a configuration alone and names its weights without opening them.
 namespace cleave {
 
@@ -54,6 +56,7 @@ struct AttentionSpec {
   RopeSpec rope;
   LinearSpec query, key, value, output;
   std::optional<NormSpec> query_norm, key_norm;
+  CacheFormat cache_format = CacheFormat::bf16;
 };
 
 using MixerSpec = std::variant<AttentionSpec>;

@@ -12,6 +12,9 @@ inline constexpr int kPageTokens = 64;
 using PageId = int32_t;
 inline constexpr PageId kNoPage = -1;
 
+// How keys and values are kept. The 8-bit formats have a scale for each 32 values of a head.
+enum class CacheFormat : uint8_t { bf16, q8_0, fp8 };
+
 enum class Retention : uint8_t {
   growing,   // a page per kPageTokens positions, all of them read at every step
   expiring,  // the same, but a token reads only the last `window` positions, its own included

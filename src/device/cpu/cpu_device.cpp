@@ -119,7 +119,7 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> make_device(const Kernels& kernels, ThreadPool& pool) {
+std::unique_ptr<Device> make_device(const Kernels& kernels, ThreadPool& pool, const Tuning& /*tuning*/) {
   return std::make_unique<CpuDevice>(kernels, pool);
 }
 

@@ -5,6 +5,6 @@
 
 namespace cleave::cpu {
 
-std::unique_ptr<Device> make_device(const Kernels& kernels, ThreadPool& pool);
+std::unique_ptr<Device> make_device(const Kernels& kernels, ThreadPool& pool, const Tuning& tuning);
 
 }  // namespace cleave::cpu

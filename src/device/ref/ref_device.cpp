@@ -19,7 +19,7 @@ class StoredMatrix final : public Matrix {
 
   std::vector<float> row(int index) const {
     std::vector<float> values(cols);
-    decode(dtype, &bytes_[index * stored_.row_bytes()], cols, values.data());
+    stored_.decode_row(&bytes_[index * stored_.row_bytes()], values.data());
     return values;
   }
 

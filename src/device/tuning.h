@@ -1,0 +1,34 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+#include <vector>
+
+namespace cleave {
+
+// Choices that change how fast a device computes, and never what.
+struct Tuning {
+  int prefetch_bytes = 2048;
+  int memory_streams = 2;
+  int tile_tokens = 6;
+  int batch_input_kib = 384;
+  int task_kib = 2048;
+  int attention_tile_rows = 96;
+  int split_context = 1;
+  int huge_weight_pages = 1;
+
+  bool operator==(const Tuning&) const = default;
+};
+
+// One field of Tuning.
+struct Knob {
+  std::string_view name;
+  std::string_view meaning;
+  int Tuning::*value;
+  std::vector<int> choices;  // all that it may be
+  int off;                   // the choice that does without the optimisation
+};
+
+std::span<const Knob> knobs();
+
+}  // namespace cleave
