@@ -35,4 +35,15 @@ inline float from_f16(uint16_t bits) {
   return (bits & 0x8000) != 0 ? -magnitude : magnitude;
 }
 
+// To nearest, ties to even.
+inline uint16_t to_f16(float value) {
+  const uint32_t sign = std::bit_cast<uint32_t>(value) >> 16 & 0x8000;
+  const float magnitude = std::abs(value);
+  if (!(magnitude < 65520)) return sign | (std::isnan(value) ? 0x7e00 : 0x7c00);
+  // Next to 1/2 a float's last place is 2^-24, the spacing of the subnormals, so the addition rounds to them.
+  if (magnitude < 0x1p-14F) return sign | (std::bit_cast<uint32_t>(magnitude + 0.5F) & 0x7ff);
+  const auto bits = std::bit_cast<uint32_t>(magnitude);
+  return sign | (((bits + 0xfff + (bits >> 13 & 1)) >> 13) - (112 << 10));
+}
+
 }  // namespace cleave

@@ -27,12 +27,16 @@ struct StoredTensor {
     source->read(offset + first * row_bytes(), {out, static_cast<size_t>(count * row_bytes())});
   }
 
+  void restore_column_order(float* row) const {
+    if (!column_order) return;
+    const std::vector<float> sorted(row, row + cols);
+    for (int64_t i = 0; i < cols; ++i) row[(*column_order)[i]] = sorted[i];
+  }
+
   // `stored` is a row as read_rows gives it.
   void decode_row(const std::byte* stored, float* out) const {
     decode(dtype, stored, cols, out);
-    if (!column_order) return;
-    const std::vector<float> sorted(out, out + cols);
-    for (int64_t i = 0; i < cols; ++i) out[(*column_order)[i]] = sorted[i];
+    restore_column_order(out);
   }
 
   std::vector<float> read_floats() const {

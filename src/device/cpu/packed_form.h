@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "base/dtype.h"
+#include "base/quant_scheme.h"
 
 // How weights lie in memory for the vector kernels, on every instruction set.
 //
@@ -10,51 +10,43 @@
 // lane and the columns follow in order, so a product needs no sum across lanes.
 //
 // F32 and F16 panels hold one column after another, and BF16 panels one pair of columns after another.
-// A quantized panel holds, for each stored block of 32 or 256 columns:
-//   F16 scales[32]; F16 offsets[32] if the type has them; then for each 32 columns
-//     int8 factors[2][32], in the 256-column types: scale and offset, or the scales of the two halves
+// A quantized panel holds one run for each stored block:
+//   scales[32]; then F16 offsets[32], or zero points as F16, if the type has them; then for each 32 columns
+//     factors[2][32], if the type has them: scale and offset, or the scales of the two halves. With both
+//       halves and offsets, each byte holds a scale in its low four bits and a negated offset in its high.
 //     `bits` slices of uint8[32][4]
-// Four columns make a quad. An 8-bit slice is one quad. Otherwise slice j < 4 has the low four bits of
-// quads 2j and 2j + 1, and the remaining slices have the high bits of all the quads, in order from bit 0.
+// Four columns make a quad. An 8-bit slice is one quad. Narrower codes are cut into planes of four, two and
+// one bit, lowest first; a plane's slices hold the quads in order, from bit 0 of each byte.
 namespace cleave::cpu {
 
 inline constexpr int kPanelRows = 32;
 inline constexpr int kBlockCols = 32;
+inline constexpr int kBlockQuads = kBlockCols / 4;
 inline constexpr int kSliceBytes = 4 * kPanelRows;
-inline constexpr int kFactorBytes = 2 * kPanelRows;
 
-struct QuantForm {
-  int bits;
-  bool has_offset;  // otherwise codes are centred on 2^(bits - 1)
-  int blocks;       // of 32 columns, under one F16 scale
-  int groups;       // separately scaled parts of each 32 columns
+struct QuantForm : QuantScheme {
+  int blocks;  // of 32 columns, in a run
 
-  constexpr int header_bytes() const { return (has_offset ? 2 : 1) * kFactorBytes; }
-  constexpr int factor_bytes() const { return blocks > 1 ? kFactorBytes : 0; }
+  constexpr int groups() const { return kBlockCols / group_values; }
+  constexpr bool has_offset() const { return codes == CodeKind::offset || codes == CodeKind::zero_point; }
+
+  constexpr int scale_bytes() const { return scale == ScaleKind::f32 ? 4 : 2; }
+  constexpr int header_bytes() const { return kPanelRows * (scale_bytes() + (has_offset() ? 2 : 0)); }
+  constexpr int factor_bytes() const { return factor == FactorKind::none ? 0 : 2 * kPanelRows; }
   constexpr int block_bytes() const { return factor_bytes() + bits * kSliceBytes; }
   constexpr int run_bytes() const { return header_bytes() + blocks * block_bytes(); }
+
+  // The two planes; the second may be empty.
+  constexpr int low_bits() const { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
+  constexpr int high_bits() const { return bits - low_bits(); }
 };
 
 constexpr QuantForm quant_form(DType dtype) {
-  switch (dtype) {
-    case DType::Q4_0:
-      return {4, false, 1, 1};
-    case DType::Q4_1:
-      return {4, true, 1, 1};
-    case DType::Q5_0:
-      return {5, false, 1, 1};
-    case DType::Q5_1:
-      return {5, true, 1, 1};
-    case DType::Q4_K:
-      return {4, true, 8, 1};
-    case DType::Q5_K:
-      return {5, true, 8, 1};
-    case DType::Q6_K:
-      return {6, false, 8, 2};
-    default:
-      return {8, false, 1, 1};
-  }
+  return {quant_scheme(dtype), info(dtype).block_values / kBlockCols};
 }
+
+// An E4M3 quad holds its columns in this order, so that each half of the bytes is a pair of neighbours.
+constexpr int fp8_byte(int column) { return column % 2 * 2 + column / 2; }
 
 // 32 activations, as quantized weights meet them.
 struct InputBlock {

@@ -24,10 +24,13 @@ class PackedMatrix final : public Matrix {
   size_t panel_bytes() const { return panel_bytes_; }
   const std::byte* panel(int index) const { return memory_->data() + offset_ + index * panel_bytes_; }
 
+  // Null unless the packed columns are in another order than the input's.
+  const std::vector<int32_t>* column_order() const { return stored_.column_order.get(); }
+
   void unpack_row(int row, float* out) const;
 
  private:
-  void pack_panel(int index, Scratch& scratch);
+  void read_panel(int index, Scratch& scratch);
 
   StoredTensor stored_;
   size_t panel_bytes_;

@@ -36,12 +36,6 @@ Scales scales_of(DType dtype) {
   }
 }
 
-// Truncating, for values far from the largest.
-uint16_t to_f16(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value * 0x1p-112F);
-  return static_cast<uint16_t>((bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff));
-}
-
 }  // namespace
 
 std::vector<float> random_floats(Random& random, size_t count, float bound) {

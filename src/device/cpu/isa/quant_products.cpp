@@ -52,7 +52,7 @@ struct QuantProduct {
   static constexpr int kBlockFactorBytes = kForm.factor_bytes();
   static constexpr int kBlockBytes = kForm.block_bytes();
   static constexpr int kRunBytes = kForm.run_bytes();
-  static constexpr int kGroupQuads = kBlockCols / 4 / kForm.groups;
+  static constexpr int kGroupQuads = kBlockCols / 4 / kForm.groups();
   using Dot = CodeDot<kForm.bits>;
 
   static constexpr int kMaxTokens = kRegisters == 32 ? 6 : 4;
@@ -60,9 +60,9 @@ struct QuantProduct {
   static constexpr int vectors(int tokens) { return tokens <= kRegisters / 16 ? 4 : 2; }
 
   CLEAVE_INLINE static Ints centring(const InputBlock& input, int group) {
-    if constexpr (kForm.has_offset || Dot::kRemovesCentring) return splat_int(0);
+    if constexpr (kForm.has_offset() || Dot::kRemovesCentring) return splat_int(0);
     if constexpr (kForm.bits == 8) return splat_int(input.centring);
-    if constexpr (kForm.groups == 1) return shift_right(splat_int(input.centring), 8 - kForm.bits);
+    if constexpr (kForm.groups() == 1) return shift_right(splat_int(input.centring), 8 - kForm.bits);
     const int32_t first = input.first_half_centring >> (8 - kForm.bits);
     return splat_int(group == 0 ? first : (input.centring >> (8 - kForm.bits)) - first);
   }
@@ -130,11 +130,11 @@ struct QuantProduct {
         const InputBlock* inputs[Tokens];
         CLEAVE_UNROLL for (int t = 0; t < Tokens; ++t) inputs[t] =
             reinterpret_cast<const InputBlock*>(rows[t] + input_at);
-        CLEAVE_UNROLL for (int group = 0; group < kForm.groups; ++group)
+        CLEAVE_UNROLL for (int group = 0; group < kForm.groups(); ++group)
             add_group(tile, run, block, group, inputs, sums);
-        if constexpr (kForm.has_offset) {
+        if constexpr (kForm.has_offset()) {
           CLEAVE_UNROLL for (int v = 0; v < Vectors; ++v) {
-            const Floats offset = factor(tile, v, run + kFactorBytes, block + kPanelRows);
+            const Floats offset = factor(tile, v, run + 64, block + kPanelRows);
             CLEAVE_UNROLL for (int t = 0; t < Tokens; ++t) sums[t][v] =
                 fma(offset, splat(inputs[t]->sum), sums[t][v]);
           }
