@@ -14,7 +14,7 @@ PackedMatrix::~PackedMatrix() {
   if (memory_) memory_->retire(offset_, panels() * panel_bytes_);
 }
 
-void PackedMatrix::load(std::span<Matrix* const> matrices, ThreadPool& pool) {
+void PackedMatrix::load(std::span<Matrix* const> matrices, ThreadPool& pool, PageSize pages) {
   const auto matrix = [&](size_t index) -> PackedMatrix& {
     return static_cast<PackedMatrix&>(*matrices[index]);
   };
@@ -25,7 +25,7 @@ void PackedMatrix::load(std::span<Matrix* const> matrices, ThreadPool& pool) {
     bytes += matrix(i).panels() * matrix(i).panel_bytes_;
     work.add(matrix(i).panels(), static_cast<int64_t>(matrix(i).panel_bytes_));
   }
-  const auto memory = std::make_shared<ElasticMemory>(bytes);
+  const auto memory = std::make_shared<ElasticMemory>(bytes, pages);
   for (size_t i = 0; i < matrices.size(); ++i) matrix(i).memory_ = memory;
 
   std::vector<Scratch> scratch(pool.size());

@@ -18,7 +18,7 @@ class PackedMatrix final : public Matrix {
   static const PackedMatrix& of(const Matrix& matrix) { return static_cast<const PackedMatrix&>(matrix); }
 
   // Reads and packs them into one range of memory, so that small matrices share huge pages.
-  static void load(std::span<Matrix* const> matrices, ThreadPool& pool);
+  static void load(std::span<Matrix* const> matrices, ThreadPool& pool, PageSize pages = PageSize::huge);
 
   int panels() const { return ceil_div(rows, kPanelRows); }
   size_t panel_bytes() const { return panel_bytes_; }

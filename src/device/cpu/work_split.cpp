@@ -39,16 +39,14 @@ void WorkSplit::divide(int tasks) {
   end_task();
 }
 
-int tasks_for(int64_t cost, int threads) {
-  // Below the first, handing work over takes longer than doing it. Above the second, a task's cold start
-  // no longer matters, and having several a thread evens out threads of unequal speed.
+int tasks_for(int64_t cost, int threads, int64_t comfortable) {
+  // Below this, handing work over takes longer than doing it.
   constexpr int64_t kSmallest = 32 << 10;
-  constexpr int64_t kComfortable = 2 << 20;
   constexpr int64_t kMostPerThread = 8;
   if (threads == 1 || cost < threads * kSmallest) {
     return static_cast<int>(std::clamp<int64_t>(cost / kSmallest, 1, threads));
   }
-  return threads * static_cast<int>(std::clamp<int64_t>(cost / threads / kComfortable, 1, kMostPerThread));
+  return threads * static_cast<int>(std::clamp<int64_t>(cost / threads / comfortable, 1, kMostPerThread));
 }
 
 }  // namespace cleave::cpu

@@ -46,8 +46,10 @@ class WorkSplit {
   std::vector<size_t> task_ends_;
 };
 
-// Costs are in bytes read from memory, or arithmetic that takes as long.
-int tasks_for(int64_t cost, int threads);
+// Costs are in bytes read from memory, or arithmetic that takes as long. A thread gets several tasks only if
+// each can cost `comfortable`: then a cold start no longer matters, and they even out threads of unequal
+// speed.
+int tasks_for(int64_t cost, int threads, int64_t comfortable = 2 << 20);
 
 // Calls work(row) for each row, on several threads if that pays.
 template <class Work>
