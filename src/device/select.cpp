@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "base/error.h"
 #include "device/cpu/cpu_device.h"
 #include "device/device.h"
@@ -15,6 +19,14 @@ struct Backend {
   cpu::Kernels (*kernels)();
 };
 
+#if defined(__x86_64__)
+// Clang 16 has no name for it.
+bool has_avx_vnni() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 && (eax & bit_AVXVNNI) != 0;
+}
+#endif
+
 std::vector<Backend> vector_backends() {
   std::vector<Backend> found;
 #if defined(__x86_64__)
@@ -24,6 +36,7 @@ std::vector<Backend> vector_backends() {
   if (avx512 && __builtin_cpu_supports("avx512bf16"))
     found.push_back({"avx512-bf16", cpu::avx512_bf16::kernels});
   if (avx512) found.push_back({"avx512", cpu::avx512::kernels});
+  if (avx2 && has_avx_vnni()) found.push_back({"avx-vnni", cpu::avx_vnni::kernels});
   if (avx2) found.push_back({"avx2", cpu::avx2::kernels});
 #endif
   return found;

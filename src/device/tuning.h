@@ -11,6 +11,7 @@ struct Tuning {
   int prefetch_bytes = 2048;
   int memory_streams = 2;
   int tile_tokens = 6;
+  int expand_from_tokens = 5;
   int batch_input_kib = 384;
   int task_kib = 2048;
   int attention_tile_rows = 96;

@@ -6,14 +6,16 @@
 
 #include "base/error.h"
 #include "device/harness/cases.h"
+#include "device/harness/random_tensor.h"
 
 namespace cleave::harness {
 namespace {
 
 // The case's result, computed in batches of `batch` rows.
-std::vector<float> result(const Case& checked, const std::string& kernels, int threads, int batch) {
+std::vector<float> result(const Case& checked, const std::string& kernels, int threads, int batch,
+                          const Tuning& tuning = {}) {
   ThreadPool pool(threads);
-  const auto device = make_device(kernels, pool);
+  const auto device = make_device(kernels, pool, tuning);
   const Trial trial = checked.prepare(*device);
   for (int first = 0; first < trial.out.count; first += batch)
     trial.run(first, std::min(batch, trial.out.count - first));
@@ -56,6 +58,22 @@ TEST(Operations, GiveTheSameBitsInAnyBatchOnAnyNumberOfThreads) {
         ASSERT_EQ(std::memcmp(actual.data(), expected.data(), actual.size() * sizeof(float)), 0)
             << checked.name << " on " << kernels << ", " << threads << " threads, batches of " << batch;
       }
+    }
+  }
+}
+
+TEST(Operations, GiveTheSameBitsUnderAnyTuning) {
+  if (vector_kernels().empty()) GTEST_SKIP() << "this CPU has no vector kernels";
+  Random random(1);
+  for (const Case& checked : checked_cases()) {
+    const std::string kernels = vector_kernels()[random() % vector_kernels().size()];
+    const std::vector<float> expected = result(checked, kernels, 1, kAllRows);
+    for (const int batch : {1, 5, kAllRows}) {
+      Tuning tuning;
+      for (const Knob& knob : knobs()) tuning.*knob.value = knob.choices[random() % knob.choices.size()];
+      const std::vector<float> actual = result(checked, kernels, 2, batch, tuning);
+      ASSERT_EQ(std::memcmp(actual.data(), expected.data(), actual.size() * sizeof(float)), 0)
+          << checked.name << " on " << kernels << ", batches of " << batch;
     }
   }
 }

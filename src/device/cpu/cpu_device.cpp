@@ -24,14 +24,20 @@ void choose_experts(const float* logits, int experts, int row, std::span<ExpertC
 
 class CpuDevice final : public Device {
  public:
-  CpuDevice(const Kernels& kernels, ThreadPool& pool)
-      : kernels_(kernels), pool_(pool), products_(kernels_, pool), attention_(kernels_, pool) {}
+  CpuDevice(const Kernels& kernels, ThreadPool& pool, const Tuning& tuning)
+      : kernels_(kernels),
+        tuning_(tuning),
+        pool_(pool),
+        products_(kernels_, tuning_, pool),
+        attention_(kernels_, tuning_, pool) {}
 
   std::unique_ptr<Matrix> declare(const StoredTensor& stored) override {
     return std::make_unique<PackedMatrix>(stored);
   }
 
-  void load(std::span<Matrix* const> matrices) override { PackedMatrix::load(matrices, pool_); }
+  void load(std::span<Matrix* const> matrices) override {
+    PackedMatrix::load(matrices, pool_, tuning_.huge_weight_pages != 0 ? PageSize::huge : PageSize::small);
+  }
 
   void embed(const Matrix& table, std::span<const TokenId> tokens, float scale, Rows out) override {
     for_each_row(pool_, out.count, 64 * out.width, [&](int r) {
@@ -112,6 +118,7 @@ class CpuDevice final : public Device {
   }
 
   Kernels kernels_;
+  Tuning tuning_;
   ThreadPool& pool_;
   Products products_;
   PagedAttention attention_;
@@ -119,8 +126,8 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> make_device(const Kernels& kernels, ThreadPool& pool, const Tuning& /*tuning*/) {
-  return std::make_unique<CpuDevice>(kernels, pool);
+std::unique_ptr<Device> make_device(const Kernels& kernels, ThreadPool& pool, const Tuning& tuning) {
+  return std::make_unique<CpuDevice>(kernels, pool, tuning);
 }
 
 }  // namespace cleave::cpu

@@ -3,8 +3,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "device/cpu/coded_page.h"
 #include "device/cpu/packed_form.h"
 #include "device/rows.h"
+#include "device/tuning.h"
 #include "plan/state_spec.h"
 
 // The single-threaded inner loops, as one table for each instruction set.
@@ -26,8 +28,12 @@ struct Product {
   int tokens;
   const std::byte* const* inputs;
   float* const* out;
-  int out_column;  // added to each pointer of `out`
+  int out_column;      // added to each pointer of `out`
+  std::byte* scratch;  // kExpandedBlockBytes for each 32 columns
+  const Tuning* tuning;
 };
+
+inline constexpr int kExpandedBlockBytes = 12 * kSliceBytes;
 
 struct ProductKernel {
   InputForm input;
@@ -70,11 +76,16 @@ struct Kernels {
 
   InputForm query;
   void (*store_kv)(const float* key, const float* value, int head_size, int slot, std::byte* page);
+  // `next` is only prefetched.
+  void (*expand_page)(const CodedPage& layout, const std::byte* page, const std::byte* next, std::byte* out);
   void (*attend_span)(const SpanAttention& span);
   void (*merge_partials)(const float* next, int rows, int padded_head, float* total);
 };
 
 namespace avx2 {
+Kernels kernels();
+}
+namespace avx_vnni {
 Kernels kernels();
 }
 namespace avx512 {

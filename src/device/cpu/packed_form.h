@@ -46,7 +46,7 @@ constexpr QuantForm quant_form(DType dtype) {
 }
 
 // An E4M3 quad holds its columns in this order, so that each half of the bytes is a pair of neighbours.
-constexpr int fp8_byte(int column) { return column % 2 * 2 + column / 2; }
+[[gnu::always_inline]] constexpr int fp8_byte(int column) { return column % 2 * 2 + column / 2; }
 
 // 32 activations, as quantized weights meet them.
 struct InputBlock {

@@ -6,20 +6,18 @@
 namespace cleave::cpu {
 namespace {
 
-// Query rows that share one pass over the keys and values.
-constexpr int kTileRows = 96;
-
 // With more rows than this, a tile's partial results would take too much memory to keep for each span.
 constexpr int kDivisibleRows = 16;
 
 std::byte* head_page(const KvCache& cache, const SequenceRows& sequence, int head, int page) {
-  return cache.base + sequence.pages[page] * cache.page_bytes + head * kv_head_bytes(cache.head_size);
+  return cache.base + sequence.pages[page] * cache.page_bytes +
+         head * kv_head_bytes(cache.head_size, cache.format);
 }
 
 }  // namespace
 
-PagedAttention::PagedAttention(const Kernels& kernels, ThreadPool& pool)
-    : kernels_(kernels), pool_(pool), workspaces_(pool.size()) {}
+PagedAttention::PagedAttention(const Kernels& kernels, const Tuning& tuning, ThreadPool& pool)
+    : kernels_(kernels), tuning_(tuning), pool_(pool), workspaces_(pool.size()) {}
 
 void PagedAttention::store(Rows keys, Rows values, std::span<const SequenceRows> sequences,
                            const KvCache& cache) {
@@ -29,15 +27,21 @@ void PagedAttention::store(Rows keys, Rows values, std::span<const SequenceRows>
     work_.add(cache.end_head - cache.first_head, int64_t{cache.head_size} * (32 + 16 * sequence.count));
   }
   work_.divide(tasks_for(work_.cost(), pool_.size()));
+  const CodedPage coded = coded_page(cache.format, cache.head_size);
   work_.run(pool_, [&](const Piece& piece, int /*thread*/) {
     const SequenceRows& sequence = sequences[piece.job];
     for (int head = cache.first_head + piece.first; head < cache.first_head + piece.end; ++head) {
       const int column = head * cache.head_size;
       for (int r = 0; r < sequence.count; ++r) {
         const int position = sequence.position + r;
-        kernels_.store_kv(keys[sequence.first_row + r] + column, values[sequence.first_row + r] + column,
-                          cache.head_size, position % kPageTokens,
-                          head_page(cache, sequence, head, position / kPageTokens));
+        const float* key = keys[sequence.first_row + r] + column;
+        const float* value = values[sequence.first_row + r] + column;
+        std::byte* page = head_page(cache, sequence, head, position / kPageTokens);
+        if (cache.format == CacheFormat::bf16) {
+          kernels_.store_kv(key, value, cache.head_size, position % kPageTokens, page);
+        } else {
+          store_coded(coded, key, value, cache.head_size, position % kPageTokens, page);
+        }
       }
     }
   });
@@ -54,7 +58,7 @@ size_t PagedAttention::partial_floats(const Tile& tile) const {
 void PagedAttention::plan_tiles(std::span<const SequenceRows> sequences) {
   tiles_.clear();
   work_.clear();
-  const int tile_tokens = std::max(1, kTileRows / shape_.group);
+  const int tile_tokens = std::max(1, tuning_.attention_tile_rows / shape_.group);
   for (const SequenceRows& sequence : sequences) {
     for (int head = cache_.first_head; head < cache_.end_head; ++head) {
       for (int first = 0; first < sequence.count; first += tile_tokens) {
@@ -63,14 +67,15 @@ void PagedAttention::plan_tiles(std::span<const SequenceRows> sequences) {
         const int start = first_visible(tokens.position);
         const int end = tokens.position + tokens.count;
         const int spans = ceil_div(end, kSpanTokens) - start / kSpanTokens;
-        const bool divisible = tokens.count == 1 || tokens.count * shape_.group <= kDivisibleRows;
+        const bool divisible = tuning_.split_context != 0 &&
+                               (tokens.count == 1 || tokens.count * shape_.group <= kDivisibleRows);
         tiles_.push_back({tokens, head, start / kSpanTokens, spans, divisible, 0});
         const int64_t cost = int64_t{end - start + 32} * padded_head_ * (8 + rows(tiles_.back())) / 3;
         work_.add(divisible ? spans : 1, divisible ? cost / spans : cost);
       }
     }
   }
-  work_.divide(tasks_for(work_.cost(), pool_.size()));
+  work_.divide(tasks_for(work_.cost(), pool_.size(), int64_t{tuning_.task_kib} << 10));
 }
 
 void PagedAttention::prepare_queries(const Tile& tile, Workspace& workspace) const {
@@ -106,7 +111,21 @@ void PagedAttention::attend_span(const Tile& tile, int span, Workspace& workspac
                       i * kPageTokens < workspace.visible.back().end;
     if (seen) work.pages[i] = head_page(cache_, tokens, tile.kv_head, first_page + i);
   }
+  if (cache_.format != CacheFormat::bf16) expand_pages(work, workspace);
   kernels_.attend_span(work);
+}
+
+void PagedAttention::expand_pages(SpanAttention& span, Workspace& workspace) const {
+  const CodedPage layout = coded_page(cache_.format, cache_.head_size);
+  const size_t page_bytes = kv_head_bytes(cache_.head_size, CacheFormat::bf16);
+  std::byte* expanded = workspace.pages.bytes(kSpanPages * page_bytes);
+  for (int i = 0; i < kSpanPages; ++i, expanded += page_bytes) {
+    if (span.pages[i] == nullptr) continue;
+    kernels_.expand_page(layout, span.pages[i], span.pages[span.pages[i + 1] != nullptr ? i + 1 : i],
+                         expanded);
+    span.pages[i] = expanded;
+  }
+  span.pages[kSpanPages] = nullptr;
 }
 
 void PagedAttention::attend_whole(const Tile& tile, Workspace& workspace) const {

@@ -13,7 +13,7 @@ namespace cleave::cpu {
 // order, so the bits never change.
 class PagedAttention {
  public:
-  PagedAttention(const Kernels& kernels, ThreadPool& pool);
+  PagedAttention(const Kernels& kernels, const Tuning& tuning, ThreadPool& pool);
 
   void store(Rows keys, Rows values, std::span<const SequenceRows> sequences, const KvCache& cache);
   void attend(Rows queries, std::span<const SequenceRows> sequences, const KvCache& cache,
@@ -31,7 +31,7 @@ class PagedAttention {
   };
 
   struct Workspace {
-    Scratch scaled, queries, partials, total;
+    Scratch scaled, queries, pages, partials, total;
     std::vector<const std::byte*> query_rows;
     std::vector<Visible> visible;
   };
@@ -42,10 +42,12 @@ class PagedAttention {
   int first_visible(int position) const;
   void prepare_queries(const Tile& tile, Workspace& workspace) const;
   void attend_span(const Tile& tile, int span, Workspace& workspace, float* partials) const;
+  void expand_pages(SpanAttention& span, Workspace& workspace) const;
   void attend_whole(const Tile& tile, Workspace& workspace) const;
   void write_out(const Tile& tile, const float* total) const;
 
   const Kernels& kernels_;
+  const Tuning& tuning_;
   ThreadPool& pool_;
   WorkSplit work_;
   std::vector<Tile> tiles_;

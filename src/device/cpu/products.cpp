@@ -8,9 +8,6 @@
 namespace cleave::cpu {
 namespace {
 
-// A share of a typical second-level cache.
-constexpr size_t kBatchInputBytes = 384 << 10;
-
 // Gate and up values of one pass, which should stay in the first-level cache.
 constexpr int kGatedValues = 4096;
 
@@ -24,13 +21,24 @@ int64_t panel_cost(const Linear& linear, int tokens) {
 
 int panels(const Linear& linear) { return PackedMatrix::of(*linear.matrix).panels(); }
 
+const std::vector<int32_t>* column_order(const Linear& linear) {
+  return PackedMatrix::of(*linear.matrix).column_order();
+}
+
 }  // namespace
 
-Products::Products(const Kernels& kernels, ThreadPool& pool)
-    : kernels_(kernels), pool_(pool), prepared_(kDTypes.size()), workspaces_(pool.size()) {}
+Products::Products(const Kernels& kernels, const Tuning& tuning, ThreadPool& pool)
+    : kernels_(kernels), tuning_(tuning), pool_(pool), prepared_(kDTypes.size()), workspaces_(pool.size()) {}
 
 const InputForm& Products::input_form(const Linear& linear) const {
-  return kernels_.products[static_cast<size_t>(linear.matrix->dtype)].input;
+  const DType dtype = column_order(linear) != nullptr ? DType::F32 : linear.matrix->dtype;
+  return kernels_.products[static_cast<size_t>(dtype)].input;
+}
+
+void Products::reorder(const Linear& linear, const std::byte** rows, size_t count) {
+  if (const auto* order = column_order(linear)) {
+    reordered_.add({rows, count}, *order, kernels_.products[static_cast<size_t>(linear.matrix->dtype)].input);
+  }
 }
 
 size_t Products::input_row_bytes(const Linear& linear) const {
@@ -40,7 +48,8 @@ size_t Products::input_row_bytes(const Linear& linear) const {
 }
 
 int Products::batch_tokens(const Linear& linear, int tokens) const {
-  const int most = std::max(48, static_cast<int>(kBatchInputBytes / input_row_bytes(linear)));
+  const int most =
+      std::max(48, static_cast<int>(tuning_.batch_input_kib * size_t{1024} / input_row_bytes(linear)));
   return round_up(ceil_div(tokens, ceil_div(tokens, most)), 6);
 }
 
@@ -65,33 +74,40 @@ const std::vector<const std::byte*>& Products::prepare(Rows in, const Linear& li
   return prepared.rows;
 }
 
-void Products::multiply(const Batch& batch, int first_panel, int end_panel, int out_column) const {
+void Products::multiply(const Batch& batch, int first_panel, int end_panel, int out_column,
+                        Workspace& workspace) const {
   const PackedMatrix& matrix = PackedMatrix::of(*batch.linear->matrix);
   const int first = first_panel * kPanelRows;
   const int outputs = std::min(matrix.rows, end_panel * kPanelRows) - first;
   kernels_.products[static_cast<size_t>(matrix.dtype)].multiply(
       {matrix.panel(first_panel), matrix.panel_bytes(), outputs, matrix.cols, batch.tokens, batch.inputs,
-       batch.out, out_column});
+       batch.out, out_column,
+       workspace.expanded.bytes(ceil_div(matrix.cols, kBlockCols) * size_t{kExpandedBlockBytes}), &tuning_});
   if (batch.linear->bias.empty()) return;
   for (int token = 0; token < batch.tokens; ++token) {
     kernels_.add_scaled(&batch.linear->bias[first], 1, outputs, batch.out[token] + out_column);
   }
 }
 
-void Products::add_batches(const Linear& linear, const std::byte* const* inputs, float* const* out,
-                           int tokens) {
+void Products::add_batches(const Linear& linear, const std::byte** inputs, float* const* out, int tokens) {
   for (int first = 0, step = batch_tokens(linear, tokens); first < tokens; first += step) {
     batches_.push_back({&linear, inputs + first, out + first, std::min(step, tokens - first)});
   }
 }
 
+void Products::divide_work() {
+  work_.divide(tasks_for(work_.cost(), pool_.size(), int64_t{tuning_.task_kib} << 10));
+}
+
 void Products::run_batches() {
+  for (const Batch& batch : batches_) reorder(*batch.linear, batch.inputs, batch.tokens);
+  reordered_.prepare(pool_);
   work_.clear();
   for (const Batch& batch : batches_)
     work_.add(panels(*batch.linear), panel_cost(*batch.linear, batch.tokens));
-  work_.divide(tasks_for(work_.cost(), pool_.size()));
-  work_.run(pool_, [&](const Piece& piece, int /*thread*/) {
-    multiply(batches_[piece.job], piece.first, piece.end, piece.first * kPanelRows);
+  divide_work();
+  work_.run(pool_, [&](const Piece& piece, int thread) {
+    multiply(batches_[piece.job], piece.first, piece.end, piece.first * kPanelRows, workspaces_[thread]);
   });
 }
 
@@ -100,11 +116,13 @@ void Products::linear(Rows in, std::span<const Projection> projections) {
   forget_inputs();
   batches_.clear();
   out_rows_.resize(projections.size() * in.count);
-  float** out = out_rows_.data();
+  inputs_.resize(out_rows_.size());
+  size_t first = 0;
   for (const Projection& projection : projections) {
-    for (int row = 0; row < in.count; ++row) out[row] = projection.out[row];
-    add_batches(*projection.linear, prepare(in, *projection.linear).data(), out, in.count);
-    out += in.count;
+    std::ranges::copy(prepare(in, *projection.linear), &inputs_[first]);
+    for (int row = 0; row < in.count; ++row) out_rows_[first + row] = projection.out[row];
+    add_batches(*projection.linear, &inputs_[first], &out_rows_[first], in.count);
+    first += in.count;
   }
   run_batches();
 }
@@ -125,6 +143,7 @@ void Products::group_calls(Rows in, std::span<const Expert> experts, std::span<c
   gate_inputs_.resize(calls.size());
   up_inputs_.resize(calls.size());
   hidden_rows_.resize(calls.size());
+  inputs_.resize(calls.size());
   out_rows_.resize(calls.size());
   gated_.clear();
   batches_.clear();
@@ -140,13 +159,15 @@ void Products::group_calls(Rows in, std::span<const Expert> experts, std::span<c
     for (int i = start; i < end; ++i, hidden += hidden_row_bytes) {
       gate_inputs_[i] = gate_rows[calls[sorted_calls_[i]].row];
       up_inputs_[i] = up_rows[calls[sorted_calls_[i]].row];
-      hidden_rows_[i] = hidden;
+      inputs_[i] = hidden_rows_[i] = hidden;
       out_rows_[i] = out[sorted_calls_[i]];
     }
     for (int first = start, step = batch_tokens(expert.gate, end - start); first < end; first += step) {
       gated_.push_back({&expert, first, std::min(step, end - first)});
     }
-    add_batches(expert.down, &hidden_rows_[start], &out_rows_[start], end - start);
+    reorder(expert.gate, &gate_inputs_[start], end - start);
+    reorder(expert.up, &up_inputs_[start], end - start);
+    add_batches(expert.down, &inputs_[start], &out_rows_[start], end - start);
   }
 }
 
@@ -162,8 +183,10 @@ void Products::run_gated(const GatedBatch& batch, int first_panel, int end_panel
   for (int panel = first_panel; panel < end_panel; panel += step) {
     const int end = std::min(panel + step, end_panel);
     const int count = std::min(end * kPanelRows, expert.gate.matrix->rows) - panel * kPanelRows;
-    multiply({&expert.gate, &gate_inputs_[batch.first], workspace.rows.data(), batch.tokens}, panel, end, 0);
-    multiply({&expert.up, &up_inputs_[batch.first], workspace.rows.data(), batch.tokens}, panel, end, stride);
+    multiply({&expert.gate, &gate_inputs_[batch.first], workspace.rows.data(), batch.tokens}, panel, end, 0,
+             workspace);
+    multiply({&expert.up, &up_inputs_[batch.first], workspace.rows.data(), batch.tokens}, panel, end, stride,
+             workspace);
     for (int token = 0; token < batch.tokens; ++token) {
       kernels_.silu_times(values[token], count, values[token] + stride);
       hidden_form.prepare(values[token] + stride, count,
@@ -176,12 +199,13 @@ void Products::run_experts(Rows in, std::span<const Expert> experts, std::span<c
                            Rows out) {
   forget_inputs();
   group_calls(in, experts, calls, out);
+  reordered_.prepare(pool_);
   work_.clear();
   for (const GatedBatch& batch : gated_) {
     work_.add(panels(batch.expert->gate),
               panel_cost(batch.expert->gate, batch.tokens) + panel_cost(batch.expert->up, batch.tokens));
   }
-  work_.divide(tasks_for(work_.cost(), pool_.size()));
+  divide_work();
   work_.run(pool_, [&](const Piece& piece, int thread) {
     run_gated(gated_[piece.job], piece.first, piece.end, workspaces_[thread]);
   });

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "device/cpu/kernels.h"
+#include "device/cpu/reordered_inputs.h"
 #include "device/cpu/work_split.h"
 #include "device/device.h"
 
@@ -12,7 +13,7 @@ namespace cleave::cpu {
 // Spreads weight products over the threads: plain projections, and experts with their tokens grouped.
 class Products {
  public:
-  Products(const Kernels& kernels, ThreadPool& pool);
+  Products(const Kernels& kernels, const Tuning& tuning, ThreadPool& pool);
 
   void linear(Rows in, std::span<const Projection> projections);
   void run_experts(Rows in, std::span<const Expert> experts, std::span<const ExpertCall> calls, Rows out);
@@ -28,7 +29,7 @@ class Products {
   // Few enough tokens that their inputs stay in the cache while a matrix streams past them.
   struct Batch {
     const Linear* linear;
-    const std::byte* const* inputs;
+    const std::byte** inputs;
     float* const* out;
     int tokens;
   };
@@ -41,28 +42,35 @@ class Products {
   };
 
   struct Workspace {
-    Scratch values;
+    Scratch values, expanded;
     std::vector<float*> rows;
   };
 
+  // Floats, for a matrix whose inputs must go through reorder().
   const InputForm& input_form(const Linear& linear) const;
+  void reorder(const Linear& linear, const std::byte** rows, size_t count);
   size_t input_row_bytes(const Linear& linear) const;
   int batch_tokens(const Linear& linear, int tokens) const;
   const std::vector<const std::byte*>& prepare(Rows in, const Linear& linear);
   void forget_inputs();
 
-  void add_batches(const Linear& linear, const std::byte* const* inputs, float* const* out, int tokens);
+  void add_batches(const Linear& linear, const std::byte** inputs, float* const* out, int tokens);
+  void divide_work();
   void run_batches();
-  void multiply(const Batch& batch, int first_panel, int end_panel, int out_column) const;
+  void multiply(const Batch& batch, int first_panel, int end_panel, int out_column,
+                Workspace& workspace) const;
 
   void group_calls(Rows in, std::span<const Expert> experts, std::span<const ExpertCall> calls, Rows out);
   void run_gated(const GatedBatch& batch, int first_panel, int end_panel, Workspace& workspace);
 
   const Kernels& kernels_;
+  const Tuning& tuning_;
   ThreadPool& pool_;
   WorkSplit work_;
   std::vector<Prepared> prepared_;
   std::vector<Batch> batches_;
+  ReorderedInputs reordered_;
+  std::vector<const std::byte*> inputs_;
   std::vector<float*> out_rows_;
 
   std::vector<int> expert_starts_;

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "device/cache_codes.h"
+
 namespace cleave::ref {
 namespace {
 
@@ -41,11 +43,34 @@ void softmax(std::vector<double>& values) {
   for (double& value : values) value /= sum;
 }
 
-// A position's key, followed by its value.
-uint16_t* entry(const KvCache& cache, const SequenceRows& sequence, int head, int position) {
-  std::byte* page = cache.base + sequence.pages[position / kPageTokens] * cache.page_bytes;
-  return reinterpret_cast<uint16_t*>(page + head * kv_head_bytes(cache.head_size)) +
-         position % kPageTokens * 2 * cache.head_size;
+enum class Half { key, value };
+
+// BF16 values; or codes, and then their scales.
+std::byte* entry(const KvCache& cache, const SequenceRows& sequence, int head, int position, Half half) {
+  const size_t head_bytes = kv_head_bytes(cache.head_size, cache.format);
+  std::byte* page =
+      cache.base + sequence.pages[position / kPageTokens] * cache.page_bytes + head * head_bytes;
+  return page + (position % kPageTokens * 2 + static_cast<int>(half)) * (head_bytes / kPageTokens / 2);
+}
+
+void write_entry(const KvCache& cache, const float* values, std::byte* out) {
+  if (cache.format == CacheFormat::bf16) {
+    std::transform(values, values + cache.head_size, reinterpret_cast<uint16_t*>(out), to_bf16);
+    return;
+  }
+  auto* scales = reinterpret_cast<uint16_t*>(out + round_up(cache.head_size, 2));
+  for (int first = 0; first < cache.head_size; first += kCacheBlockValues) {
+    *scales++ =
+        encode_cache_block(cache.format, values + first, std::min(kCacheBlockValues, cache.head_size - first),
+                           reinterpret_cast<uint8_t*>(out + first));
+  }
+}
+
+float read_entry(const KvCache& cache, const std::byte* stored, int index) {
+  if (cache.format == CacheFormat::bf16) return from_bf16(reinterpret_cast<const uint16_t*>(stored)[index]);
+  const auto* scales = reinterpret_cast<const uint16_t*>(stored + round_up(cache.head_size, 2));
+  return decode_cache_value(cache.format, std::to_integer<uint8_t>(stored[index]),
+                            scales[index / kCacheBlockValues]);
 }
 
 void attend_one(const float* query, const SequenceRows& sequence, int position, int kv_head,
@@ -53,15 +78,16 @@ void attend_one(const float* query, const SequenceRows& sequence, int position, 
   const int first = shape.window > 0 ? std::max(0, position + 1 - shape.window) : 0;
   std::vector<double> scores(position + 1 - first);
   for (int seen = first; seen <= position; ++seen) {
-    const uint16_t* key = entry(cache, sequence, kv_head, seen);
-    for (int i = 0; i < cache.head_size; ++i) scores[seen - first] += double{query[i]} * from_bf16(key[i]);
+    const std::byte* key = entry(cache, sequence, kv_head, seen, Half::key);
+    for (int i = 0; i < cache.head_size; ++i)
+      scores[seen - first] += double{query[i]} * read_entry(cache, key, i);
     scores[seen - first] *= shape.score_scale;
   }
   softmax(scores);
   std::vector<double> sums(cache.head_size);
   for (int seen = first; seen <= position; ++seen) {
-    const uint16_t* value = entry(cache, sequence, kv_head, seen) + cache.head_size;
-    for (int i = 0; i < cache.head_size; ++i) sums[i] += scores[seen - first] * from_bf16(value[i]);
+    const std::byte* value = entry(cache, sequence, kv_head, seen, Half::value);
+    for (int i = 0; i < cache.head_size; ++i) sums[i] += scores[seen - first] * read_entry(cache, value, i);
   }
   std::ranges::copy(sums, out);
 }
@@ -131,11 +157,10 @@ class RefDevice final : public Device {
     for (const SequenceRows& sequence : sequences) {
       for (int r = 0; r < sequence.count; ++r) {
         for (int head = cache.first_head; head < cache.end_head; ++head) {
-          uint16_t* stored = entry(cache, sequence, head, sequence.position + r);
-          for (int i = 0; i < size; ++i) {
-            stored[i] = to_bf16(keys[sequence.first_row + r][head * size + i]);
-            stored[size + i] = to_bf16(values[sequence.first_row + r][head * size + i]);
-          }
+          const int row = sequence.first_row + r;
+          const int position = sequence.position + r;
+          write_entry(cache, keys[row] + head * size, entry(cache, sequence, head, position, Half::key));
+          write_entry(cache, values[row] + head * size, entry(cache, sequence, head, position, Half::value));
         }
       }
     }

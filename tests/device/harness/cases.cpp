@@ -104,6 +104,25 @@ Case embed_case(DType dtype, int cols) {
           }};
 }
 
+// Two projections of one input, each with its own order of columns, added to the embedding of a third.
+Case reordered_case() {
+  return row_case("reordered columns", 300, [](Device& device, Rows x, Rows other) {
+    Random random(7);
+    std::vector<Matrix*> declared;
+    const auto linear = [&] {
+      return declare(device, reordered(random, random_tensor(random, DType::F16, x.width, x.width)),
+                     declared);
+    };
+    const std::array linears{linear(), linear(), linear()};
+    device.load(declared);
+    const Values second(x.count, x.width);
+    device.linear(other, std::array<Projection, 2>{{{&linears[0], x}, {&linears[1], second.rows}}});
+    device.add(x, second.rows, 1);
+    device.embed(*linears[2].matrix, std::vector<TokenId>(x.count, 33), 9, second.rows);
+    device.add(x, second.rows, 1);
+  });
+}
+
 }  // namespace
 
 Case linear_case(DType dtype, int tokens, int rows, int cols, int copies) {
@@ -116,7 +135,7 @@ Case linear_case(DType dtype, int tokens, int rows, int cols, int copies) {
             for (int i = 0; i < copies; ++i) linears->push_back(declare(device, stored, declared));
             device.load(declared);
             linears->front().bias = random_floats(random, rows);
-            const Values in(exact_inputs(random, tokens * cols), cols);
+            const Values in(exact_inputs(random, tokens, cols), cols);
             const Values out(tokens, rows);
             return Trial{
                 out.rows,
@@ -128,23 +147,27 @@ Case linear_case(DType dtype, int tokens, int rows, int cols, int copies) {
           }};
 }
 
-Case experts_case(DType gate, DType up, DType down, int tokens, int hidden, int width, int experts,
-                  int top_k) {
+Case experts_case(DType gate, DType up, DType down, int tokens, int hidden, int width, int experts, int top_k,
+                  bool reorder) {
   // The activation between the two products is rounded, unless it meets F32 or F16 weights.
   const double tolerance = is_quantized(down) ? 0.1 : down == DType::BF16 ? 0.03 : 1e-4;
-  return {fmt::format("experts {}/{}/{} {} of {} {}x{} tokens={}", info(gate).name, info(up).name,
-                      info(down).name, top_k, experts, width, hidden, tokens),
+  return {fmt::format("experts {}/{}/{} {} of {} {}x{} tokens={}{}", info(gate).name, info(up).name,
+                      info(down).name, top_k, experts, width, hidden, tokens, reorder ? " reordered" : ""),
           tolerance, [=](Device& device) {
             Random random(4);
             const auto bank = std::make_shared<std::vector<Expert>>();
             std::vector<Matrix*> declared;
             std::vector<StoredTensor> stored;
+            const auto tensor = [&](DType dtype, int rows, int cols) {
+              const StoredTensor plain = random_tensor(random, dtype, rows, cols);
+              return reorder ? reordered(random, plain) : plain;
+            };
             constexpr int kDistinct = 5;
             for (int e = 0; e < experts; ++e) {
               if (e < kDistinct) {
-                stored.push_back(random_tensor(random, gate, width, hidden));
-                stored.push_back(random_tensor(random, up, width, hidden));
-                stored.push_back(random_tensor(random, down, hidden, width));
+                stored.push_back(tensor(gate, width, hidden));
+                stored.push_back(tensor(up, width, hidden));
+                stored.push_back(tensor(down, hidden, width));
               }
               const StoredTensor* three = &stored[e % kDistinct * 3];
               bank->push_back({declare(device, three[0], declared), declare(device, three[1], declared),
@@ -153,7 +176,7 @@ Case experts_case(DType gate, DType up, DType down, int tokens, int hidden, int 
             device.load(declared);
             bank->front().gate.bias = random_floats(random, width);
             bank->front().down.bias = random_floats(random, hidden);
-            const Values in(exact_inputs(random, tokens * hidden), hidden);
+            const Values in(exact_inputs(random, tokens, hidden), hidden);
             const Values out(tokens, top_k * hidden);
             const int used = std::min(experts, tokens * top_k);
             return Trial{
@@ -174,18 +197,23 @@ Case experts_case(DType gate, DType up, DType down, int tokens, int hidden, int 
 
 Case attention_case(const AttentionCase& shape, int copies) {
   return {
-      fmt::format("attention {}x{}x{} window={} cached={} rows={}x{}", shape.kv_heads, shape.group,
-                  shape.head_size, shape.window, shape.cached, shape.sequences, shape.rows),
+      fmt::format("attention {}x{}x{} window={} cached={} rows={}x{} {}", shape.kv_heads, shape.group,
+                  shape.head_size, shape.window, shape.cached, shape.sequences, shape.rows,
+                  std::array{"bf16", "q8_0", "fp8"}[static_cast<int>(shape.format)]),
       0.05, [=](Device& device) {
         Random random(5);
         const int length = shape.cached + shape.rows;
         const int pages = ceil_div(length, kPageTokens);
         const int kv_width = shape.kv_heads * shape.head_size;
-        const size_t layer_bytes = shape.kv_heads * kv_head_bytes(shape.head_size);
+        const size_t layer_bytes = shape.kv_heads * kv_head_bytes(shape.head_size, shape.format);
         const auto memory = std::make_shared<ElasticMemory>(layer_bytes * copies * pages * shape.sequences);
         const auto cache = [=](int copy) {
-          return KvCache{memory->data() + copy * layer_bytes, copies * layer_bytes, shape.head_size,
-                         shape.first_head, shape.kv_heads};
+          return KvCache{memory->data() + copy * layer_bytes,
+                         copies * layer_bytes,
+                         shape.head_size,
+                         shape.first_head,
+                         shape.kv_heads,
+                         shape.format};
         };
         std::vector<PageId> table(pages * shape.sequences);
         std::iota(table.begin(), table.end(), 0);
@@ -222,7 +250,8 @@ Case attention_case(const AttentionCase& shape, int copies) {
                        device.store_kv(new_keys.rows, new_values.rows, batch, cache(turn % copies));
                        device.attend(queries.rows, batch, cache(turn++ % copies), attention, out.rows);
                      },
-                     4.0 * rows * out.rows.width * seen, 4.0 * shape.sequences * length * kv_width};
+                     4.0 * rows * out.rows.width * seen,
+                     1.0 * shape.sequences * length / kPageTokens * static_cast<double>(layer_bytes)};
       }};
 }
 
@@ -230,7 +259,8 @@ std::vector<Case> checked_cases() {
   using enum DType;
   std::vector<Case> cases;
   for (const DTypeInfo& type : kDTypes) {
-    const int cols = is_quantized(type.dtype) ? std::max(96, 2 * type.block_values) : 75;
+    const int whole = std::max(96, 2 * type.block_values);
+    const int cols = !is_quantized(type.dtype) ? 75 : is_gathered(type.dtype) ? whole + 48 : whole;
     cases.push_back(linear_case(type.dtype, 23, 147, cols));
     cases.push_back(linear_case(type.dtype, 3, 5, type.block_values));
     cases.push_back(embed_case(type.dtype, cols));
@@ -241,14 +271,20 @@ std::vector<Case> checked_cases() {
   cases.push_back(experts_case(BF16, BF16, BF16, 40, 33, 135, 1, 1));
   cases.push_back(experts_case(Q4_K, F16, Q6_K, 7, 256, 256, 3, 2));
   cases.push_back(experts_case(Q8_0, Q4_0, Q5_1, 30, 64, 160, 9, 3));
-  for (const AttentionCase& shape : std::vector<AttentionCase>{{2, 3, 64, 0, 0, 70},
-                                                               {1, 1, 80, 0, 500, 23},
-                                                               {1, 2, 128, 0, 1500, 2},
-                                                               {1, 7, 10, 5, 240, 31},
-                                                               {2, 2, 24, 300, 545, 17},
-                                                               {1, 2, 16, 1, 60, 9},
-                                                               {3, 2, 32, 0, 255, 3, 4, 1}}) {
-    cases.push_back(attention_case(shape));
+  cases.push_back(experts_case(FP8, NVFP4, MXFP8, 14, 80, 144, 3, 2));
+  cases.push_back(experts_case(INT4_32, INT4_128, INT4_32, 14, 304, 96, 3, 2, true));
+  cases.push_back(reordered_case());
+  for (AttentionCase shape : std::vector<AttentionCase>{{2, 3, 64, 0, 0, 70},
+                                                        {1, 1, 80, 0, 500, 23},
+                                                        {1, 2, 128, 0, 1500, 2},
+                                                        {1, 7, 10, 5, 240, 31},
+                                                        {2, 2, 24, 300, 545, 17},
+                                                        {1, 2, 16, 1, 60, 9},
+                                                        {3, 2, 32, 0, 255, 3, 4, 1}}) {
+    for (const CacheFormat format : {CacheFormat::bf16, CacheFormat::q8_0, CacheFormat::fp8}) {
+      shape.format = format;
+      cases.push_back(attention_case(shape));
+    }
   }
   for (const int width : {7, 64, 100}) {
     cases.push_back(row_case("rms_norm", width, [](Device& device, Rows x, Rows /*other*/) {

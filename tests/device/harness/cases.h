@@ -29,12 +29,13 @@ struct AttentionCase {
   int rows;
   int sequences = 1;
   int first_head = 0;
+  CacheFormat format = CacheFormat::bf16;
 };
 
 // Successive runs use different `copies` of the weights, so that timing can keep them out of the cache.
 Case linear_case(DType dtype, int tokens, int rows, int cols, int copies = 1);
-Case experts_case(DType gate, DType up, DType down, int tokens, int hidden, int width, int experts,
-                  int top_k);
+Case experts_case(DType gate, DType up, DType down, int tokens, int hidden, int width, int experts, int top_k,
+                  bool reorder = false);
 Case attention_case(const AttentionCase& shape, int copies = 1);
 
 // Small, awkward shapes of every operation.

@@ -1,10 +1,11 @@
-// time_kernels [FILTER [KERNELS [THREADS]]]: the speed of each case whose name holds FILTER.
+// time_kernels [FILTER [KERNELS [THREADS [KNOB VALUE]...]]]: the speed of each case whose name holds FILTER.
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <chrono>
 #include <exception>
 
+#include "base/error.h"
 #include "base/host.h"
 #include "device/harness/cases.h"
 
@@ -14,7 +15,7 @@ namespace {
 std::vector<Case> timed_cases() {
   using enum DType;
   std::vector<Case> cases;
-  for (const DType dtype : {Q8_0, Q4_0, Q5_0, Q4_K, Q6_K, BF16, F16}) {
+  for (const DType dtype : {Q8_0, Q4_0, Q5_0, Q4_K, Q6_K, IQ4_XS, NVFP4, INT4_128, FP8, BF16, F16}) {
     for (const int tokens : {1, 2, 4, 8, 16, 64, 512})
       cases.push_back(linear_case(dtype, tokens, 2560, 1024, 128));
     for (const int tokens : {16, 512})
@@ -23,6 +24,10 @@ std::vector<Case> timed_cases() {
   cases.push_back(attention_case({5, 3, 64, 0, 0, 512}, 32));
   cases.push_back(attention_case({5, 3, 64, 0, 3584, 512}, 32));
   cases.push_back(attention_case({5, 3, 64, 0, 4096, 1}, 32));
+  for (const CacheFormat format : {CacheFormat::q8_0, CacheFormat::fp8}) {
+    cases.push_back(attention_case({5, 3, 64, 0, 3584, 512, 1, 0, format}, 32));
+    cases.push_back(attention_case({5, 3, 64, 0, 4096, 1, 1, 0, format}, 32));
+  }
   cases.push_back(attention_case({5, 3, 64, 0, 100, 1, 16}, 32));
   cases.push_back(attention_case({8, 4, 128, 0, 3584, 512}, 8));
   cases.push_back(attention_case({8, 4, 128, 0, 4096, 1}, 16));
@@ -44,7 +49,13 @@ double median_seconds(const Trial& trial) {
 
 void time_kernels(const std::vector<std::string>& words) {
   ThreadPool pool(words.size() > 3 ? std::stoi(words[3]) : usable_cores());
-  const auto device = make_device(words.size() > 2 ? words[2] : available_kernels().front(), pool);
+  Tuning tuning;
+  for (size_t i = 4; i + 1 < words.size(); i += 2) {
+    const auto knob = std::ranges::find(knobs(), words[i], &Knob::name);
+    if (knob == knobs().end()) fail("there is no knob {}", words[i]);
+    tuning.*knob->value = std::stoi(words[i + 1]);
+  }
+  const auto device = make_device(words.size() > 2 ? words[2] : "auto", pool, tuning);
   for (const Case& timed : timed_cases()) {
     if (words.size() > 1 && timed.name.find(words[1]) == std::string::npos) continue;
     const Trial trial = timed.prepare(*device);

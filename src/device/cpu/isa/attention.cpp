@@ -191,6 +191,7 @@ void merge_partials(const float* next, int rows, int padded_head, float* total) 
 void add_attention(Kernels& kernels) {
   kernels.query = kFloatInput<Bf16Steps>;
   kernels.store_kv = store_kv;
+  kernels.expand_page = expand_page;
   kernels.attend_span = attend_span;
   kernels.merge_partials = merge_partials;
 }

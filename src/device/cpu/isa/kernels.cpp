@@ -75,6 +75,7 @@ Kernels kernels() {
   table.rotate = rotate;
   add_float_products(table);
   add_quant_products(table);
+  add_fp8_products(table);
   add_attention(table);
   return table;
 }

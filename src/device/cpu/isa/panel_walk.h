@@ -7,6 +7,7 @@
 namespace cleave::cpu::CLEAVE_ISA {
 
 inline constexpr int kPanelVectors = kPanelRows / kLanes;
+inline constexpr int kMaxStreams = 4;
 
 // A few tokens against a few vectors of outputs. Vectors past the first panel's lie `panel_gap` further.
 struct Tile {
@@ -16,9 +17,9 @@ struct Tile {
   int cols;
   const std::byte* const* inputs;
 
-  // While the tile reads its panel, it prefetches 1 / `passes` of a panel, starting here.
+  // For each block of 32 columns that the tile reads, it prefetches `ahead_step` bytes, starting here.
   const std::byte* ahead;
-  int passes;
+  size_t ahead_step;
 
   float* const* out;
   int out_column;
@@ -41,50 +42,82 @@ CLEAVE_INLINE void store_tile(const Tile& tile, const Floats (&sums)[Tokens][Vec
   }
 }
 
-// Kernel has kMaxTokens, vectors(tokens) and run<Tokens, Vectors>(tile).
-template <class Kernel, int Tokens = Kernel::kMaxTokens>
-CLEAVE_INLINE void run_panels(int tokens, bool two_panels, Tile tile) {
-  if constexpr (Tokens > 1) {
-    if (tokens < Tokens) return run_panels<Kernel, Tokens - 1>(tokens, two_panels, tile);
-  }
-  constexpr int kVectors = Kernel::vectors(Tokens);
-  if constexpr (kVectors == 2 * kPanelVectors) {
-    if (two_panels) return Kernel::template run<Tokens, kVectors>(tile);
-  }
-  constexpr int kStep = lesser(kVectors, kPanelVectors);
-  for (; tile.first_vector < kPanelVectors; tile.first_vector += kStep)
-    Kernel::template run<Tokens, kStep>(tile);
+template <int Vectors>
+CLEAVE_INLINE void prefetch_block(Tile& tile) {
+  size_t line = 0;
+  do {
+    CLEAVE_UNROLL for (int v = 0; v < Vectors; v += kPanelVectors) {
+      __builtin_prefetch(tile.ahead + v / kPanelVectors * tile.panel_gap + line, 0, 2);
+    }
+  } while ((line += 64) < tile.ahead_step);
+  tile.ahead += tile.ahead_step;
 }
 
+template <class Kernel, int Tokens, int Vectors = Kernel::vectors(Tokens)>
+CLEAVE_INLINE void run_streams(int streams, Tile& tile) {
+  if constexpr (Vectors > kPanelVectors) {
+    if (streams * kPanelVectors == Vectors) return Kernel::template run<Tokens, Vectors>(tile);
+    run_streams<Kernel, Tokens, Vectors / 2>(streams, tile);
+  } else {
+    for (tile.first_vector = 0; tile.first_vector < kPanelVectors; tile.first_vector += Vectors) {
+      Kernel::template run<Tokens, Vectors>(tile);
+    }
+    tile.first_vector = 0;
+  }
+}
+
+template <class Kernel, int Tokens = Kernel::kMaxTokens>
+CLEAVE_INLINE void run_tile(int tokens, int streams, Tile& tile) {
+  if constexpr (Tokens > 1) {
+    if (tokens < Tokens) return run_tile<Kernel, Tokens - 1>(tokens, streams, tile);
+  }
+  run_streams<Kernel, Tokens>(streams, tile);
+}
+
+using Expand = void (*)(const std::byte* panel, int cols, std::byte* out);
+
+// Kernel has kMaxTokens, vectors(tokens) and run<Tokens, Vectors>(tile). It reads what `expand` makes of each
+// panel, if that is given.
 template <class Kernel>
-void multiply(const Product& product) {
-  // Far enough ahead to cover the latency of memory, when one pass streams through the weights.
-  constexpr size_t kStreamAhead = 2048;
+[[gnu::noinline]] void multiply(const Product& product, Expand expand = nullptr) {
+  const Tuning& tuning = *product.tuning;
   const int panels = (product.outputs + kPanelRows - 1) / kPanelRows;
-  const int passes = (product.tokens + Kernel::kMaxTokens - 1) / Kernel::kMaxTokens;
+  const int tile_tokens = lesser(Kernel::kMaxTokens, tuning.tile_tokens);
+  const int passes = (product.tokens + tile_tokens - 1) / tile_tokens;
   const int most_tokens = (product.tokens + passes - 1) / passes;
-  // Panels are paired across the two halves of the range, which makes two long streams of memory.
-  const int pairs = Kernel::vectors(most_tokens) > kPanelVectors ? panels / 2 : 0;
-  const int half = panels - pairs;
+  const int fuller_passes = product.tokens - passes * (most_tokens - 1);
+  const size_t blocks = (product.cols + kBlockCols - 1) / kBlockCols;
+  // A single pass prefetches just ahead of itself; several share the next panel among them.
+  const size_t distance = (passes > 1 || expand != nullptr) && tuning.prefetch_bytes > 0
+                              ? product.panel_bytes
+                              : tuning.prefetch_bytes;
   const size_t share = product.panel_bytes / passes;
 
   Tile tile{};
-  tile.panel_gap = half * product.panel_bytes;
   tile.cols = product.cols;
-  tile.passes = passes;
-  tile.out_gap = half * kPanelRows;
-  for (int panel = 0; panel < half; ++panel) {
-    tile.panel = product.panels + panel * product.panel_bytes;
-    tile.out_column = product.out_column + panel * kPanelRows;
-    tile.outputs = product.outputs - panel * kPanelRows;
-    for (int pass = 0, first = 0; pass < passes; ++pass) {
-      const int tokens = most_tokens - (pass < product.tokens - passes * (most_tokens - 1) ? 0 : 1);
-      tile.inputs = product.inputs + first;
-      tile.out = product.out + first;
-      tile.ahead = tile.panel + (passes == 1 ? kStreamAhead : product.panel_bytes + pass * share);
-      run_panels<Kernel>(tokens, panel < pairs, tile);
-      first += tokens;
+  tile.ahead_step = (share + blocks - 1) / blocks;
+  int streams = lesser(tuning.memory_streams, greater(1, Kernel::vectors(most_tokens) / kPanelVectors));
+  // A tile takes one panel from each of several long stretches, which memory serves faster than one.
+  for (int start = 0; start < panels; streams /= 2) {
+    const int stretch = (panels - start) / streams;
+    tile.panel_gap = stretch * product.panel_bytes;
+    tile.out_gap = stretch * kPanelRows;
+    for (int index = start; index < start + stretch; ++index) {
+      const std::byte* panel = product.panels + index * product.panel_bytes;
+      if (expand != nullptr) expand(panel, product.cols, product.scratch);
+      tile.panel = expand != nullptr ? product.scratch : panel;
+      tile.out_column = product.out_column + index * kPanelRows;
+      tile.outputs = product.outputs - index * kPanelRows;
+      for (int pass = 0, first = 0; pass < passes; ++pass) {
+        const int tokens = pass < fuller_passes ? most_tokens : most_tokens - 1;
+        tile.inputs = product.inputs + first;
+        tile.out = product.out + first;
+        tile.ahead = panel + distance + pass * share;
+        run_tile<Kernel>(tokens, streams, tile);
+        first += tokens;
+      }
     }
+    start += streams * stretch;
   }
 }
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #define CLEAVE_INLINE [[gnu::always_inline]] inline
+#define CLEAVE_INLINE_LAMBDA __attribute__((always_inline))
 
 // Tiles stay in registers only if their loops disappear.
 #define CLEAVE_UNROLL _Pragma("GCC unroll 32")
@@ -28,6 +29,18 @@ CLEAVE_INLINE Ints splat_word(const void* at) {
   int32_t word = 0;
   __builtin_memcpy(&word, at, sizeof word);
   return splat_int(word);
+}
+
+CLEAVE_INLINE Floats magnitude(Floats x) { return from_bits(bits_of(x) & splat_int(0x7fffffff)); }
+
+// The high 16 bits of each, side by side.
+CLEAVE_INLINE Ints high_halves(Ints first, Ints second) {
+  return (shift_right(first, 16) & splat_int(0xffff)) | (second & splat_int(-0x10000));
+}
+
+// The top byte of each lane. The multiplication corrects the exponent's bias and normalises subnormals.
+CLEAVE_INLINE Floats from_top_e4m3(Ints x) {
+  return from_bits(shift_right(x, 4) & splat_int(static_cast<int32_t>(0x87f00000))) * splat(0x1p120F);
 }
 
 // 2^x for x up to 126, by its Taylor series; exactly 0 below -100, which keeps subnormals away.

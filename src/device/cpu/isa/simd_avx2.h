@@ -32,9 +32,12 @@ CLEAVE_INLINE Floats load_f16(const void* at) {
   return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(at)));
 }
 
-CLEAVE_INLINE Floats load_int8(const void* at) {
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(at)));
+CLEAVE_INLINE Floats load_bf16(const void* at) {
+  const Ints words = _mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(at)));
+  return _mm256_castsi256_ps(_mm256_slli_epi32(words, 16));
 }
+
+CLEAVE_INLINE Ints load_int8(const void* at) { return _mm256_cvtepi8_epi32(_mm_loadu_si64(at)); }
 
 CLEAVE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 CLEAVE_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -83,6 +86,12 @@ CLEAVE_INLINE Ints shift_right(Ints x, int bits) { return _mm256_srai_epi32(x, b
 CLEAVE_INLINE Ints bits_of(Floats x) { return _mm256_castps_si256(x); }
 CLEAVE_INLINE Floats from_bits(Ints x) { return _mm256_castsi256_ps(x); }
 CLEAVE_INLINE Floats to_floats(Ints x) { return _mm256_cvtepi32_ps(x); }
+CLEAVE_INLINE Ints to_ints(Floats x) { return _mm256_cvtps_epi32(x); }
+
+CLEAVE_INLINE Ints look_up_bytes(const uint8_t* table, Ints indices) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), indices);
+}
 
 CLEAVE_INLINE void store_int8(void* at, Floats x) {
   const Ints ints = _mm256_cvtps_epi32(x);
@@ -90,6 +99,24 @@ CLEAVE_INLINE void store_int8(void* at, Floats x) {
   _mm_storeu_si64(at, _mm_packs_epi16(shorts, shorts));
 }
 
+#if defined(__AVXVNNI__)
+template <int Bits>
+struct CodeDot {
+  static constexpr bool kRemovesCentring = false;
+  static constexpr int kBitsAsFast = 8;
+  using Codes = Ints;
+
+  CLEAVE_INLINE static Codes codes(Ints stored) { return stored; }
+  CLEAVE_INLINE static Ints start(Ints centring) { return centring; }
+
+  CLEAVE_INLINE static Ints add(Ints sums, Codes codes, Ints inputs) {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(inputs));
+    return sums;
+  }
+
+  CLEAVE_INLINE static Ints finish(Ints sums, Ints /*centring*/) { return sums; }
+};
+#else
 CLEAVE_INLINE Ints widen_pairs(Ints shorts) { return _mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
 
 template <int Bits>
@@ -98,7 +125,8 @@ struct CodeDot {
   using Codes = Ints;
 
   // A block of 4-bit products cannot overflow 16 bits, so it is widened once, at its end.
-  static constexpr bool kNarrow = Bits == 4;
+  static constexpr bool kNarrow = Bits <= 4;
+  static constexpr int kBitsAsFast = kNarrow ? 4 : 7;
 
   CLEAVE_INLINE static Codes codes(Ints stored) { return stored; }
   CLEAVE_INLINE static Ints start(Ints centring) { return kNarrow ? splat_int(0) : centring; }
@@ -120,6 +148,7 @@ struct CodeDot {
 template <>
 struct CodeDot<8> {
   static constexpr bool kRemovesCentring = true;
+  static constexpr int kBitsAsFast = 8;
 
   struct Codes {
     Ints magnitudes, signs;
@@ -138,5 +167,6 @@ struct CodeDot<8> {
 
   CLEAVE_INLINE static Ints finish(Ints sums, Ints /*centring*/) { return sums; }
 };
+#endif
 
 }  // namespace cleave::cpu::CLEAVE_ISA

@@ -29,8 +29,13 @@ CLEAVE_INLINE Floats load_f16(const void* at) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(at)));
 }
 
-CLEAVE_INLINE Floats load_int8(const void* at) {
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(at))));
+CLEAVE_INLINE Floats load_bf16(const void* at) {
+  const Ints words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(static_cast<const __m256i*>(at)));
+  return _mm512_castsi512_ps(_mm512_slli_epi32(words, 16));
+}
+
+CLEAVE_INLINE Ints load_int8(const void* at) {
+  return _mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(at)));
 }
 
 CLEAVE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -72,6 +77,14 @@ CLEAVE_INLINE Ints bits_of(Floats x) { return _mm512_castps_si512(x); }
 CLEAVE_INLINE Floats from_bits(Ints x) { return _mm512_castsi512_ps(x); }
 CLEAVE_INLINE Floats to_floats(Ints x) { return _mm512_cvtepi32_ps(x); }
 
+// To nearest. Unlike a cast, it is defined for a value that is not a number.
+CLEAVE_INLINE Ints to_ints(Floats x) { return _mm512_cvtps_epi32(x); }
+
+// Each byte of `indices` is below 16.
+CLEAVE_INLINE Ints look_up_bytes(const uint8_t* table, Ints indices) {
+  return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_epi8(table)), indices);
+}
+
 // `x` holds whole numbers that fit.
 CLEAVE_INLINE void store_int8(void* at, Floats x) {
   _mm_storeu_si128(static_cast<__m128i*>(at), _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x)));
@@ -81,6 +94,7 @@ CLEAVE_INLINE void store_int8(void* at, Floats x) {
 template <int Bits>
 struct CodeDot {
   static constexpr bool kRemovesCentring = false;
+  static constexpr int kBitsAsFast = 8;  // the widest codes that cost no more than these
   using Codes = Ints;
 
   CLEAVE_INLINE static Codes codes(Ints stored) { return stored; }
@@ -100,6 +114,18 @@ struct CodeDot {
 
 CLEAVE_INLINE void store_bf16(void* at, Floats low, Floats high) {
   _mm512_storeu_si512(at, reinterpret_cast<Ints>(_mm512_cvtne2ps_pbh(high, low)));
+}
+
+// The high or the low byte of each 16 bits. A subnormal becomes a normal number, so it has its own addend.
+CLEAVE_INLINE Floats e4m3_pairs_to_bf16(Ints bytes, bool high) {
+  const Ints fields = _mm512_srai_epi16(high ? bytes : _mm512_slli_epi16(bytes, 8), 4) &
+                      _mm512_set1_epi16(static_cast<int16_t>(0x87f0));
+  const Ints subnormal_addends =
+      _mm512_castsi128_si512(_mm_setr_epi16(0, 0x3af0, 0x3b60, 0x3b90, 0x3bc0, 0x3bd0, 0x3be0, 0x3bf0));
+  const Ints addends = _mm512_mask_permutexvar_epi16(
+      _mm512_set1_epi16(120 << 7), _mm512_testn_epi16_mask(fields, _mm512_set1_epi16(0x0780)),
+      _mm512_srli_epi16(fields, 4), subnormal_addends);
+  return from_bits(_mm512_add_epi16(fields, addends));
 }
 
 CLEAVE_INLINE Floats dot_bf16(Floats sums, Floats pairs, Floats other_pairs) {
