@@ -61,7 +61,7 @@ std::vector<Flag> EngineFlags::flags() {
       choice_flag("--kv-cache-dtype", "Number format of context memory", kv_cache_dtype_, {"auto", "bf16"}),
       choice_flag("--device", "Where the model runs", device_, {"auto", "cpu"}),
       choice_flag("--kernels", "Instruction set; auto is the best that this CPU has", options_.kernels,
-                  {"auto", "avx512-bf16", "avx512", "avx2", "ref"}),
+                  {"auto", "avx512-bf16", "avx512", "avx-vnni", "avx2", "ref"}),
       threads_flag(options_.threads),
       log_level_flag(log_level_),
   };
