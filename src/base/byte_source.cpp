@@ -67,6 +67,19 @@ class Memory final : public ByteSource {
   std::string bytes_;
 };
 
+class Constant final : public ByteSource {
+ public:
+  explicit Constant(std::byte value) : value_(value) {}
+
+  const std::string& name() const override { return name_; }
+  uint64_t size() const override { return UINT64_MAX; }
+  void read(uint64_t /*offset*/, std::span<std::byte> out) const override { std::ranges::fill(out, value_); }
+
+ private:
+  std::string name_ = "constant";
+  std::byte value_;
+};
+
 }  // namespace
 
 std::string ByteSource::read_all() const {
@@ -86,6 +99,10 @@ std::shared_ptr<const ByteSource> open_file(const std::filesystem::path& path) {
 
 std::shared_ptr<const ByteSource> memory_source(std::string name, std::string bytes) {
   return std::make_shared<Memory>(std::move(name), std::move(bytes));
+}
+
+std::shared_ptr<const ByteSource> constant_source(std::byte value) {
+  return std::make_shared<Constant>(value);
 }
 
 }  // namespace cleave

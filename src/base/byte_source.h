@@ -27,4 +27,7 @@ class ByteSource {
 std::shared_ptr<const ByteSource> open_file(const std::filesystem::path& path);
 std::shared_ptr<const ByteSource> memory_source(std::string name, std::string bytes);
 
+// One byte, without end.
+std::shared_ptr<const ByteSource> constant_source(std::byte value);
+
 }  // namespace cleave

@@ -29,6 +29,16 @@ std::string read_template(const std::string& value) {
 
 }  // namespace
 
+Flag kv_cache_dtype_flag(CacheFormat& target) {
+  return named_flag("--kv-cache-dtype", "Number format of context memory; auto is bf16", target,
+                    {{"auto", CacheFormat::bf16},
+                     {"bf16", CacheFormat::bf16},
+                     {"bfloat16", CacheFormat::bf16},
+                     {"q8_0", CacheFormat::q8_0},
+                     {"fp8", CacheFormat::fp8},
+                     {"fp8_e4m3", CacheFormat::fp8}});
+}
+
 Flag threads_flag(std::optional<int>& target) {
   return integer_flag("--threads", "Compute threads; by default one for each usable core", target, 1,
                       kMaxThreads);
@@ -58,7 +68,7 @@ std::vector<Flag> EngineFlags::flags() {
       integer_flag("--max-queued-seqs", "Most sequences waiting to start", options_.max_queued_seqs, 1),
       size_flag("--kv-cache-memory", "Cap on context memory, as 2G; by default half of what the model leaves",
                 options_.kv_cache_memory),
-      choice_flag("--kv-cache-dtype", "Number format of context memory", kv_cache_dtype_, {"auto", "bf16"}),
+      kv_cache_dtype_flag(options_.precision.cache),
       choice_flag("--device", "Where the model runs", device_, {"auto", "cpu"}),
       choice_flag("--kernels", "Instruction set; auto is the best that this CPU has", options_.kernels,
                   {"auto", "avx512-bf16", "avx512", "avx-vnni", "avx2", "ref"}),

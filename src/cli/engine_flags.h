@@ -19,10 +19,10 @@ class EngineFlags {
  private:
   EngineOptions options_;
   std::string device_ = "auto";
-  std::string kv_cache_dtype_ = "auto";
   std::string log_level_ = "info";
 };
 
+Flag kv_cache_dtype_flag(CacheFormat& target);
 Flag threads_flag(std::optional<int>& target);
 Flag log_level_flag(std::string& target);
 

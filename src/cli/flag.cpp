@@ -80,13 +80,21 @@ Flag list_flag(std::string name, std::string help, std::vector<std::string>& tar
           true};
 }
 
-Flag choice_flag(std::string name, std::string help, std::string& target, std::vector<std::string> choices) {
+Flag index_flag(std::string name, std::string help, std::vector<std::string> choices,
+                std::function<void(size_t)> choose) {
   std::string value_name = fmt::format("{}", fmt::join(choices, "|"));
   return {std::move(name), std::move(help), std::move(value_name),
-          [&target, choices = std::move(choices)](const std::string& text) {
-            target = parse_choice(text, choices);
-          },
-          target};
+          [choices = std::move(choices), choose = std::move(choose)](const std::string& text) {
+            choose(&parse_choice(text, choices) - choices.data());
+          }};
+}
+
+Flag choice_flag(std::string name, std::string help, std::string& target,
+                 const std::vector<std::string>& choices) {
+  Flag flag = index_flag(std::move(name), std::move(help), choices,
+                         [&target, choices](size_t index) { target = choices[index]; });
+  flag.default_text = target;
+  return flag;
 }
 
 Flag integer_flag(std::string name, std::string help, int& target, int min, int max) {

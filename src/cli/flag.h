@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace cleave {
@@ -25,12 +26,33 @@ struct Flag {
 Flag switch_flag(std::string name, std::string help, bool& target);
 Flag text_flag(std::string name, std::string help, std::string& target);
 Flag list_flag(std::string name, std::string help, std::vector<std::string>& target);
-Flag choice_flag(std::string name, std::string help, std::string& target, std::vector<std::string> choices);
+Flag choice_flag(std::string name, std::string help, std::string& target,
+                 const std::vector<std::string>& choices);
 Flag integer_flag(std::string name, std::string help, int& target, int min,
                   int max = std::numeric_limits<int>::max());
 Flag integer_flag(std::string name, std::string help, std::optional<int>& target, int min,
                   int max = std::numeric_limits<int>::max());
 Flag number_flag(std::string name, std::string help, std::optional<double>& target, double min, double max);
+
+// One of `choices`, in any letter case, whose index goes to `choose`.
+Flag index_flag(std::string name, std::string help, std::vector<std::string> choices,
+                std::function<void(size_t)> choose);
+
+// A choice among values that have names. The help text shows the first name of the default.
+template <class Value>
+Flag named_flag(std::string name, std::string help, Value& target,
+                const std::vector<std::pair<std::string, Value>>& choices) {
+  std::vector<std::string> names;
+  std::string default_text;
+  for (const auto& [word, value] : choices) {
+    names.push_back(word);
+    if (default_text.empty() && value == target) default_text = word;
+  }
+  Flag flag = index_flag(std::move(name), std::move(help), std::move(names),
+                         [&target, choices](size_t index) { target = choices[index].second; });
+  flag.default_text = default_text;
+  return flag;
+}
 
 // Bytes, with an optional unit in either case: K, M, G, T and KiB... are binary, KB... decimal.
 Flag size_flag(std::string name, std::string help, std::optional<uint64_t>& target);

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "checkpoint/model_files.h"
 #include "cli/command.h"
+#include "cli/engine_flags.h"
 #include "cli/plan_report.h"
 #include "cluster/planner/measure.h"
 
@@ -24,12 +25,13 @@ class PlanCommand final : public Command {
  public:
   std::vector<Flag> flags() override {
     Workload& workload = question_.workload;
-    std::vector<std::string> formats = weight_formats();
-    formats.insert(formats.begin(), "auto");
+    std::vector<std::pair<std::string, std::optional<DType>>> formats{{"auto", std::nullopt}};
+    for (const DTypeInfo& type : kDTypes) formats.emplace_back(format_name(type.dtype), type.dtype);
     return {
         text_flag("MODEL", "A hub name, a folder, a config.json or a GGUF file; no weights are needed",
                   model_),
-        choice_flag("--weights", "Their format; auto is the model's own", weights_, formats),
+        named_flag("--weights", "Their format; auto is the model's own", precision_.weights, formats),
+        kv_cache_dtype_flag(precision_.cache),
         integer_flag("--input-len", "Tokens of context in each prompt", workload.input_len, 1, kMaxTokens),
         integer_flag("--output-len", "Tokens in each answer", workload.output_len, 2, kMaxTokens),
         integer_flag("--concurrency",
@@ -74,11 +76,10 @@ class PlanCommand final : public Command {
     if (latency_ms_) question_.token_seconds = *latency_ms_ / 1e3;
     question_.fp8_wire = wire_format_ == "fp8";
     if (micro_batches_ != "auto") question_.micro_batches = std::stoi(micro_batches_);
-    const std::optional<std::string> format = weights_ == "auto" ? std::nullopt : std::optional(weights_);
     // A configuration alone cannot be served, nor can a model in a format other than its own.
-    const bool is_servable = !format && std::filesystem::path(model_).extension() != ".json";
+    const bool is_servable = !precision_.weights && std::filesystem::path(model_).extension() != ".json";
     Report report{.name = is_servable ? model_ : "MODEL",
-                  .model = read_model_shape(model_, format),
+                  .model = read_model_shape(model_, precision_),
                   .measured = file_.empty() && !is_described(),
                   .question = question_};
     check_question(report.model, question_);
@@ -141,7 +142,7 @@ class PlanCommand final : public Command {
   }
 
   std::string model_;
-  std::string weights_ = "auto";
+  Precision precision_;
   Question question_;
   std::optional<double> latency_ms_;
   std::string micro_batches_ = "auto";

@@ -39,6 +39,9 @@ std::string serve_command(const Report& report, const Candidate& candidate) {
   if (workload.max_num_batched_tokens != Workload().max_num_batched_tokens) {
     command += fmt::format(" --max-num-batched-tokens {}", workload.max_num_batched_tokens);
   }
+  if (const CacheFormat cache = report.model.groups.back().shape.cache_format; cache != CacheFormat::bf16) {
+    command += cache == CacheFormat::fp8 ? " --kv-cache-dtype fp8" : " --kv-cache-dtype q8_0";
+  }
   if (candidate.cache_bytes > candidate.free_bytes / 2) {
     command += fmt::format(" --kv-cache-memory {}M", ceil_div<uint64_t>(candidate.cache_bytes, 1 << 20));
   }
@@ -98,10 +101,10 @@ std::string describe(const Machines& machines) {
 std::string introduction(const Report& report) {
   const auto& [workload, goal] = std::tie(report.question.workload, report.question.token_seconds);
   const Hardware& hardware = report.hardware;
-  std::string text =
-      fmt::format("Model     {} in {}: {} for attention and {} of experts\n", report.model.family,
-                  report.model.format, format_size(static_cast<uint64_t>(report.model.attention_bytes)),
-                  format_size(static_cast<uint64_t>(report.model.expert_bytes)));
+  std::string text = fmt::format("Model     {} in {}: {} for attention and {} of experts\n",
+                                 report.model.family, format_name(report.model.dtype),
+                                 format_size(static_cast<uint64_t>(report.model.attention_bytes)),
+                                 format_size(static_cast<uint64_t>(report.model.expert_bytes)));
   text += fmt::format("Machines  {} ({})\n", describe(hardware.machines),
                       report.measured ? "measured" : "described");
   if (hardware.expert_machines) text += fmt::format("Experts   {}\n", describe(*hardware.expert_machines));
@@ -172,8 +175,8 @@ std::string as_table(const Report& report) {
 
   const Candidate& chosen = plan.recommended();
   text += "  " + terminal_text(serve_command(report, chosen)) + "\n";
-  if (report.hardware.machines.accelerators > 0 || report.question.lockstep || !report.model.dtype) {
-    text += "Cleave serves on CPUs, out of lockstep and without FP8 weights, so this plan is a projection.\n";
+  if (report.hardware.machines.accelerators > 0 || report.question.lockstep) {
+    text += "Cleave serves on CPUs and out of lockstep, so this plan is a projection.\n";
   } else if (chosen.servers > 1) {
     text += "Run it on each machine, and share the requests among them.\n";
   } else if (chosen.attention_workers > 0 && !report.hardware.is_local()) {
@@ -194,7 +197,7 @@ std::string as_json(const Report& report) {
   json["unsplit"] = to_json(report, plan.unsplit);
   for (const Candidate& split : plan.splits) json["splits"].push_back(to_json(report, split));
   json["model"]["family"] = report.model.family;
-  json["model"]["weights"] = report.model.format;
+  json["model"]["weights"] = format_name(report.model.dtype);
   json["model"]["attention_bytes"] = std::llround(report.model.attention_bytes);
   json["model"]["expert_bytes"] = std::llround(report.model.expert_bytes);
   json["hardware"] = hardware_to_json(report.hardware);

@@ -39,10 +39,10 @@ class WorkerCommand final : public Command {
     std::signal(SIGPIPE, SIG_IGN);
     prctl(PR_SET_NAME, "cleave");  // started by the server, it would be listed as "exe"
     options_.role = role_ == "expert" ? Role::expert : Role::attention;
-    options_.open_model = [this](const std::string& servers_model) {
+    options_.open_model = [this](const std::string& servers_model, const Precision& precision) {
       std::shared_ptr<const Checkpoint> checkpoint = open_checkpoint(
           locate_model(model_.empty() ? servers_model : model_, {[](const ModelPreview&) {}, DownloadBar()}));
-      return ModelParts(describe_model(*checkpoint), checkpoint);
+      return ModelParts(describe_model(*checkpoint), checkpoint, precision);
     };
     for (std::string last_cause;;) {
       try {

@@ -63,8 +63,9 @@ uint64_t digest(uint64_t hash, const std::vector<StoredTensor>& tensors,
 
 }  // namespace
 
-ModelParts::ModelParts(ModelSpec model, std::shared_ptr<const Checkpoint> checkpoint)
-    : model_(std::move(model)),
+ModelParts::ModelParts(ModelSpec model, std::shared_ptr<const Checkpoint> checkpoint,
+                       const Precision& precision)
+    : model_(with_cache_format(std::move(model), precision.cache)),
       checkpoint_(std::move(checkpoint)),
       attention_bytes_(total_bytes(tensors_of(model_, *checkpoint_))) {
   for (int layer = 0; layer < std::ssize(model_.layers); ++layer) {

@@ -18,7 +18,7 @@ class ModelParts {
     uint64_t bytes;
   };
 
-  ModelParts(ModelSpec model, std::shared_ptr<const Checkpoint> checkpoint);
+  ModelParts(ModelSpec model, std::shared_ptr<const Checkpoint> checkpoint, const Precision& precision);
 
   const ModelSpec& model() const { return model_; }
   const Checkpoint& checkpoint() const { return *checkpoint_; }

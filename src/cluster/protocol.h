@@ -8,6 +8,7 @@
 
 #include "cluster/split_options.h"
 #include "cluster/topology.h"
+#include "plan/precision.h"
 #include "scheduler/scheduler.h"
 
 // What the server and its workers tell each other on the control plane.
@@ -16,7 +17,7 @@ namespace cleave {
 // Raise it with any change to these messages, to a struct inside them, to the frames of the data plane, or to
 // the arithmetic. Hello's first field and Refused never change, so any two versions can tell that they
 // differ.
-inline constexpr uint32_t kProtocolVersion = 1;
+inline constexpr uint32_t kProtocolVersion = 2;
 
 using LinkId = uint64_t;
 
@@ -93,6 +94,7 @@ struct ClusterSettings {
   int max_step_tokens = 0;
   bool remote_experts = false;
   SplitTuning tuning;
+  Precision precision;
 };
 
 struct Welcome {

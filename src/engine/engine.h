@@ -10,6 +10,7 @@
 #include "cluster/split_options.h"
 #include "cluster/topology.h"
 #include "engine/request.h"
+#include "plan/precision.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
@@ -20,6 +21,7 @@ struct EngineOptions {
   std::optional<std::string> chat_template;  // its source, in place of the model's
   std::optional<int> threads;
   std::string kernels = "auto";
+  Precision precision;
   std::optional<int> max_model_len;
   int max_num_seqs = 256;                   // sequences in one step
   int max_num_batched_tokens = 512;         // tokens in one step

@@ -70,22 +70,24 @@ std::unique_ptr<Runner> start_whole(const EngineOptions& options, const Checkpoi
 
 EngineParts load_parts(const EngineOptions& options) {
   const std::shared_ptr<const Checkpoint> checkpoint = find_checkpoint(options);
-  const ModelSpec model = describe_model(*checkpoint);
+  const auto served =
+      std::make_shared<const ModelParts>(describe_model(*checkpoint), checkpoint, options.precision);
+  const ModelSpec& model = served->model();
   GenerationDefaults defaults = generation_defaults(*checkpoint);
   EngineParts parts{.info = {.family = model.family,
                              .kernels = choose_kernels(options.kernels),
                              .threads = options.threads ? *options.threads : usable_cores(),
                              .vocab_size = model.vocab_size,
                              .max_model_len = wanted_context(options, model.max_positions),
-                             .weight_bytes = checkpoint->weight_bytes(),
+                             .weight_bytes = served->checkpoint().weight_bytes(),
                              .default_sampling = std::move(defaults.sampling)},
                     .make_detokenizer = make_detokenizer};
   auto text = std::async(std::launch::async, [&] {
     parts.tokenizer = load_tokenizer(*checkpoint, model.vocab_size);
     parts.chat_template = load_chat_template(*checkpoint, parts.tokenizer, options.chat_template);
   });
-  parts.runner = options.split.is_split() ? start_split(options, checkpoint, model, parts.info)
-                                          : start_whole(options, *checkpoint, model, parts.info);
+  parts.runner = options.split.is_split() ? start_split(options, served, parts.info)
+                                          : start_whole(options, served->checkpoint(), model, parts.info);
   text.get();
   parts.end_tokens = end_tokens(std::move(defaults.end_tokens), *parts.tokenizer, model.vocab_size);
   return parts;

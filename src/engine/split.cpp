@@ -82,11 +82,10 @@ void check_split(const SplitOptions& split) {
   }
 }
 
-std::unique_ptr<Runner> start_split(const EngineOptions& options,
-                                    std::shared_ptr<const Checkpoint> checkpoint, const ModelSpec& model,
+std::unique_ptr<Runner> start_split(const EngineOptions& options, std::shared_ptr<const ModelParts> parts,
                                     ModelInfo& info) {
   const SplitOptions& split = options.split;
-  CoordinatorOptions cluster{.parts = std::make_shared<const ModelParts>(model, std::move(checkpoint)),
+  CoordinatorOptions cluster{.parts = std::move(parts),
                              .expert_replicas = split.expert_replicas,
                              .listen = split.listen,
                              .takes_remote_workers = split.is_open(),
@@ -98,7 +97,8 @@ std::unique_ptr<Runner> start_split(const EngineOptions& options,
   if (local || options.threads) share_threads(info.threads, launch.workers);
   info.kv_cache_bytes = cluster.local_cache_bytes.value_or(options.kv_cache_memory.value_or(0));
   if ((local && split.attention_workers > 0) || options.kv_cache_memory) {
-    info.max_model_len = fitting_context(options, info.max_model_len, state_of(model), info.kv_cache_bytes);
+    info.max_model_len =
+        fitting_context(options, info.max_model_len, state_of(cluster.parts->model()), info.kv_cache_bytes);
   }
   cluster.settings = {options.model,
                       cluster.parts->fingerprint(),
@@ -107,7 +107,8 @@ std::unique_ptr<Runner> start_split(const EngineOptions& options,
                       options.max_num_seqs,
                       options.max_num_batched_tokens,
                       split.has_remote_experts(),
-                      split.tuning};
+                      split.tuning,
+                      options.precision};
   for (const WorkerLaunch& worker : launch.workers) cluster.launched.push_back(worker.name);
   const std::string path = std::filesystem::absolute(cluster.parts->checkpoint().path());
   // A worker elsewhere has another working directory, but may share the file system.

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "cluster/model_parts.h"
 #include "cluster/runner.h"
 #include "engine/engine.h"
 
@@ -12,8 +13,7 @@ void check_split(const SplitOptions& split);
 
 // Shares out this machine's threads and memory, starts the workers and waits for them. It completes `info`,
 // whose context is the one wanted until then.
-std::unique_ptr<Runner> start_split(const EngineOptions& options,
-                                    std::shared_ptr<const Checkpoint> checkpoint, const ModelSpec& model,
+std::unique_ptr<Runner> start_split(const EngineOptions& options, std::shared_ptr<const ModelParts> parts,
                                     ModelInfo& info);
 
 }  // namespace cleave

@@ -5,12 +5,12 @@
 #include "base/error.h"
 #include "cluster/member/call_router.h"
 #include "cluster/member/expert_frame.h"
-#include "worker/random_model.h"
+#include "cluster/random_parts.h"
 
 namespace cleave {
 namespace {
 
-ModelParts random_parts() { return {harness::random_model(), std::make_shared<harness::RandomCheckpoint>()}; }
+using harness::random_parts;
 
 TEST(ControlFrames, SurviveTheTripAndRefuseAnyOtherLength) {
   SequenceRequest request{

@@ -6,7 +6,7 @@
 #include "cluster/coordinator/dispatcher.h"
 #include "cluster/coordinator/expert_director.h"
 #include "cluster/coordinator/link_broker.h"
-#include "worker/random_model.h"
+#include "cluster/random_parts.h"
 
 namespace cleave {
 namespace {
@@ -67,7 +67,7 @@ TEST_F(Links, TheEndThatReachesNobodyIsBlamedAndALinkThatComesBackIsNot) {
 
 // Workers load a random part of their orders at a time, while others join and the load shifts.
 TEST(ExpertDirector, NoExpertIsEverShortOfReplicasWhileOthersMove) {
-  const ModelParts parts(harness::random_model(), std::make_shared<harness::RandomCheckpoint>());
+  const ModelParts parts = harness::random_parts();
   std::map<WorkerId, std::set<ExpertId>> held;
   std::map<WorkerId, Hold> orders;
   ExpertDirector director(parts, 2, [&](WorkerId worker, const ToWorker& message) {
@@ -101,7 +101,7 @@ TEST(ExpertDirector, NoExpertIsEverShortOfReplicasWhileOthersMove) {
 }
 
 TEST(ExpertDirector, FullHostsNeverExceedTheirRoomAndStillSettle) {
-  const ModelParts parts(harness::random_model(), std::make_shared<harness::RandomCheckpoint>());
+  const ModelParts parts = harness::random_parts();
   const uint64_t each = parts.experts().front().bytes;
   std::map<WorkerId, Hold> orders;
   ExpertDirector director(parts, 1, [&](WorkerId worker, const ToWorker& message) {

@@ -10,8 +10,8 @@
 #include "cluster/coordinator/child_process.h"
 #include "cluster/coordinator/coordinator.h"
 #include "cluster/member/join.h"
+#include "cluster/random_parts.h"
 #include "device/device.h"
-#include "worker/random_model.h"
 
 // A coordinator and its workers as threads of one process, so that the sanitizers see all of them.
 namespace cleave {
@@ -21,7 +21,7 @@ constexpr const char* kSecret = "a secret of some length";
 constexpr uint64_t kCacheBytes = 1 << 20;
 constexpr int kStepTokens = 32;
 
-ModelParts random_parts() { return {harness::random_model(), std::make_shared<harness::RandomCheckpoint>()}; }
+using harness::random_parts;
 
 class WorkerThread {
  public:
@@ -32,7 +32,10 @@ class WorkerThread {
     thread_ = std::jthread([name, address = "fd:" + std::to_string(theirs)] {
       const Role role = name.starts_with("attention") ? Role::attention : Role::expert;
       EXPECT_THROW(join_and_work(connect_channel(address, kSecret),
-                                 {role, name, 1, 1 << 30, [](const std::string&) { return random_parts(); }}),
+                                 {role, name, 1, 1 << 30,
+                                  [](const std::string&, const Precision& precision) {
+                                    return random_parts(precision);
+                                  }}),
                    Unavailable);
     });
   }

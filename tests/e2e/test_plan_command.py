@@ -81,6 +81,14 @@ def test_says_when_splitting_is_needed_to_fit_and_when_nothing_fits():
     assert "an expert worker needs 127.85 GB and has 68.72 GB" in too_few.stdout
 
 
+def test_an_8_bit_cache_seats_more_requests_and_is_in_the_command():
+    words = [QWEN, "--weights", "q4_k", "--input-len", 8192, "--output-len", 4, "--decode-only"]
+    words += ["--memory", "140G", "--bandwidth", 100, "--tflops", 2, "--threads", 2]
+    wide, narrow = (plan(*words, "--kv-cache-dtype", name)["unsplit"] for name in ("BFloat16", "fp8_e4m3"))
+    assert narrow["concurrency"] == pytest.approx(wide["concurrency"] * 32 / 17, abs=2)
+    assert "--kv-cache-dtype fp8" in narrow["command"] and "--kv-cache-dtype" not in wide["command"]
+
+
 def test_the_documented_predictions_are_what_the_planner_says():
     page = (ROOT / "docs/planning.md").read_text()
     for config, context, attention in [
@@ -119,7 +127,7 @@ def test_a_bad_hardware_file_is_refused_by_key(tiny, change, message):
     [
         (["--bandwidth", 100], "takes --memory, --bandwidth and --tflops"),
         (["--hardware", RACK, "--tflops", 1], "--hardware describes the processors"),
-        (["--weights", "fp8"], "no fp8 kernels to measure"),
+        (["--kv-cache-dtype", "q4_0"], "use one of: auto, bf16"),
         (["--input-len", 1_000_000], "the context is at most 131072"),
         (["--hardware", RACK, "--attention-workers", 70, "--expert-workers", 4], "too few: 72"),
     ],

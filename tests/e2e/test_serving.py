@@ -137,7 +137,7 @@ def test_a_busy_port_is_reported_before_the_model_is_looked_at(server, tmp_path)
     ("flag", "value", "cause"),
     [
         ("--device", "cuda", "use one of: auto, cpu"),
-        ("--kv-cache-dtype", "fp8", "use one of: auto, bf16"),
+        ("--kv-cache-dtype", "fp8_e5m2", "use one of: auto, bf16"),
         ("--kv-cache-memory", "2 bushels", "expected a size"),
         ("--kv-cache-memory", "4000000T", "the limit is 4.0 TiB"),
         ("--port", "65536", "from 0 to 65535"),

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/format_size.h"
 
 namespace cleave {
 namespace {
@@ -153,12 +154,9 @@ std::string ExpertDirector::shortage() const {
   if (fits_ || complete_) return "";
   uint64_t room = 0;
   for (const auto& [worker, host] : hosts_) room += host.target.capacity_bytes;
-  constexpr double kMebibyte = 1 << 20;
   return fmt::format(
-      "the model does not fit: its experts need {:.1f} MiB, and the {} expert workers have room for {:.1f} "
-      "MiB",
-      static_cast<double>(parts_.expert_bytes()) / kMebibyte, hosts_.size(),
-      static_cast<double>(room) / kMebibyte);
+      "the model does not fit: its experts need {}, and the {} expert workers have room for {}",
+      format_size(parts_.expert_bytes()), hosts_.size(), format_size(room));
 }
 
 void ExpertDirector::describe(WorkerView& view) const {

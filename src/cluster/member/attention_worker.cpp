@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/format_size.h"
 #include "blocks/mixer.h"
 #include "cluster/member/expert_store.h"
 #include "cluster/member/remote_experts.h"
@@ -12,8 +13,6 @@
 namespace cleave {
 namespace {
 
-constexpr uint64_t kMebibyte = 1 << 20;
-
 SchedulerOptions scheduler_options(const Welcome& welcome, const ModelParts& parts,
                                    const WorkerMeans& means) {
   const ClusterSettings& settings = welcome.settings;
@@ -22,9 +21,8 @@ SchedulerOptions scheduler_options(const Welcome& welcome, const ModelParts& par
   const StateSpec state = state_of(parts.model());
   const uint64_t least = peak_bytes(state, 0, settings.max_model_len, settings.max_step_tokens);
   if (left < least) {
-    fail("an attention worker needs {} MiB for weights and {} MiB for a context of {} tokens, and has {} MiB",
-         weights / kMebibyte, ceil_div(least, kMebibyte), settings.max_model_len,
-         means.memory_bytes / kMebibyte);
+    fail("an attention worker needs {} for weights and {} for a context of {} tokens, and has {}",
+         format_size(weights), format_size(least), settings.max_model_len, format_size(means.memory_bytes));
   }
   return {state, welcome.cache_bytes.value_or(std::max(least, left / 2)), settings.max_sequences,
           settings.max_step_tokens};

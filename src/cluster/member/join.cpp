@@ -30,7 +30,7 @@ std::string machine_id() {
         "{}",
         settings.kernels, kernels.front());
   }
-  const ModelParts parts = options.open_model(settings.model);
+  const ModelParts parts = options.open_model(settings.model, settings.precision);
   if (parts.fingerprint() != settings.fingerprint) {
     fail("{}: the checkpoint differs from the server's, which is {}", parts.checkpoint().path().string(),
          settings.model);

@@ -17,7 +17,7 @@ struct JoinOptions {
   std::optional<uint64_t> memory_bytes;
 
   // Opens this machine's copy of the model that the server names.
-  std::function<ModelParts(const std::string& model)> open_model;
+  std::function<ModelParts(const std::string& model, const Precision& precision)> open_model;
 };
 
 // Works for the server until it is gone, and then throws Unavailable. Throws Error, and tells the server, if

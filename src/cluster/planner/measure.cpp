@@ -33,16 +33,6 @@ constexpr auto kMeasuringTime = std::chrono::milliseconds(1200);
 // In every format these bytes are ordinary numbers, and no kernel's speed depends on their values.
 constexpr std::byte kFiller{0x3c};
 
-class Filler final : public ByteSource {
- public:
-  const std::string& name() const override { return name_; }
-  uint64_t size() const override { return std::numeric_limits<uint64_t>::max(); }
-  void read(uint64_t /*offset*/, std::span<std::byte> out) const override { std::ranges::fill(out, kFiller); }
-
- private:
-  std::string name_ = "filler";
-};
-
 struct Probe {
   double bytes = 0;
   double flops = 0;
@@ -73,7 +63,7 @@ class Rig {
  public:
   Rig(const ModelShape& model, int threads, int context)
       : layer_(std::ranges::max(model.groups, {}, &LayerGroup::count).shape),
-        dtype_(*model.dtype),
+        dtype_(model.dtype),
         hidden_(whole_blocks(model.hidden_size)),
         depth_(std::clamp(context, kPageTokens, kMaxDepth)),
         pool_(threads),
@@ -94,13 +84,17 @@ class Rig {
     }
     device_->load(declared_);
 
-    page_bytes_ = layer_.kv_heads * kv_head_bytes(layer_.head_size);
+    page_bytes_ = layer_.kv_heads * kv_head_bytes(layer_.head_size, layer_.cache_format);
     const int pages = ceil_div(depth_, kPageTokens);
     sequences_ = pooled(static_cast<double>(page_bytes_) * pages, 16 * model.layers);
     pages_.resize(static_cast<size_t>(sequences_) * pages);
     std::iota(pages_.begin(), pages_.end(), 0);
-    cache_ = {cache_memory_.bytes(pages_.size() * page_bytes_), page_bytes_, layer_.head_size, 0,
-              layer_.kv_heads};
+    cache_ = {cache_memory_.bytes(pages_.size() * page_bytes_),
+              page_bytes_,
+              layer_.head_size,
+              0,
+              layer_.kv_heads,
+              layer_.cache_format};
     std::fill_n(cache_.base, pages_.size() * page_bytes_, kFiller);
 
     const int widest = std::max({hidden_, width, layer_.heads * layer_.head_size, layer_.experts});
@@ -178,7 +172,7 @@ class Rig {
   }
 
   Linear declare(int rows, int cols) {
-    Linear linear{device_->declare({std::make_shared<Filler>(), 0, dtype_, rows, cols})};
+    Linear linear{device_->declare({constant_source(kFiller), 0, dtype_, rows, cols})};
     declared_.push_back(linear.matrix.get());
     return linear;
   }
@@ -306,10 +300,6 @@ class Rig {
 }  // namespace
 
 Machines measure_machine(const ModelShape& model, int threads, int context) {
-  if (!model.dtype) {
-    fail("there are no {} kernels to measure; describe the hardware, or choose other --weights",
-         model.format);
-  }
   Machines machine{.cores = threads, .memory_bytes = static_cast<double>(available_memory())};
   machine.rates = Rig(model, threads, context).rates();
   if (threads > 1) machine.one_core = Rig(model, 1, context).rates();

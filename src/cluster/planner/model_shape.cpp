@@ -19,18 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kFp8 = "fp8";
-
 double value_bytes(DType dtype) { return 1.0 * info(dtype).block_bytes / info(dtype).block_values; }
-
-std::string format_name(DType dtype) { return lowercase(std::string(info(dtype).name)); }
-
-std::optional<DType> dtype_named(const std::string& format) {
-  for (const DTypeInfo& type : kDTypes) {
-    if (format_name(type.dtype) == format) return type.dtype;
-  }
-  return std::nullopt;
-}
 
 ModelShape measure_spec(const ModelSpec& model, const std::function<double(const Weight&)>& bytes_per_value) {
   const auto add = [&](MatrixSize& size, const Weight& weight, double part = 1) {
@@ -51,7 +40,8 @@ ModelShape measure_spec(const ModelSpec& model, const std::function<double(const
                      .head_size = attention.head_size,
                      .window = attention.window,
                      .experts = static_cast<int>(spec.ffn.experts.size()),
-                     .top_k = spec.ffn.router ? spec.ffn.router->top_k : 1};
+                     .top_k = spec.ffn.router ? spec.ffn.router->top_k : 1,
+                     .cache_format = attention.cache_format};
     for (const LinearSpec* linear : {&attention.query, &attention.key, &attention.value, &attention.output}) {
       add(layer.projections, linear->weight);
     }
@@ -86,17 +76,22 @@ ModelShape shape_as_stored(const ModelSpec& model, const Checkpoint& checkpoint)
     return value_bytes(dtype);
   });
   shape.dtype = std::ranges::max_element(values, {}, [](const auto& entry) { return entry.second; })->first;
-  shape.format = format_name(*shape.dtype);
   return shape;
 }
 
-ModelShape shape_of_config(const Json& config, const std::optional<std::string>& format) {
-  const ModelSpec model = describe_config(config);
-  if (format) return shape_of(model, *format);
+ModelShape shape_of(const ModelSpec& model, DType dtype) {
+  ModelShape shape = measure_spec(model, [&](const Weight&) { return value_bytes(dtype); });
+  shape.dtype = dtype;
+  return shape;
+}
+
+ModelShape shape_of_config(const Json& config, const Precision& precision) {
+  const ModelSpec model = with_cache_format(describe_config(config), precision.cache);
+  if (precision.weights) return shape_of(model, *precision.weights);
   const Settings settings("config.json", config);
   const std::string key = settings.has("dtype") ? "dtype" : "torch_dtype";
-  const std::map<std::string, std::string> formats{
-      {"bfloat16", "bf16"}, {"float16", "f16"}, {"float32", "f32"}};
+  const std::map<std::string, DType> formats{
+      {"bfloat16", DType::BF16}, {"float16", DType::F16}, {"float32", DType::F32}};
   const auto found = formats.find(settings.text(key, "bfloat16"));
   if (found == formats.end()) settings.reject(key, "that format is unknown; choose one with --weights");
   return shape_of(model, found->second);
@@ -109,22 +104,7 @@ bool is_gguf(const fs::path& path) {
 
 }  // namespace
 
-std::vector<std::string> weight_formats() {
-  std::vector<std::string> names{kFp8};
-  for (const DTypeInfo& type : kDTypes) names.push_back(format_name(type.dtype));
-  return names;
-}
-
-ModelShape shape_of(const ModelSpec& model, const std::string& format) {
-  const std::optional<DType> dtype = dtype_named(format);
-  if (!dtype && format != kFp8) fail("the weight format '{}' is unknown", format);
-  ModelShape shape = measure_spec(model, [&](const Weight&) { return dtype ? value_bytes(*dtype) : 1; });
-  shape.format = format;
-  shape.dtype = dtype;
-  return shape;
-}
-
-ModelShape read_model_shape(const std::string& model, const std::optional<std::string>& format) {
+ModelShape read_model_shape(const std::string& model, const Precision& precision) {
   // Thrown to end a download once the configuration has come.
   struct Previewed {
     ModelShape shape;
@@ -134,7 +114,7 @@ ModelShape read_model_shape(const std::string& model, const std::optional<std::s
       fail("{}: a GGUF repository has no config.json; name the original model, with --weights for the format",
            model);
     }
-    throw Previewed{shape_of_config(*preview.config, format)};
+    throw Previewed{shape_of_config(*preview.config, precision)};
   };
   fs::path path;
   try {
@@ -144,11 +124,11 @@ ModelShape read_model_shape(const std::string& model, const std::optional<std::s
   }
   if (is_gguf(path)) {
     const std::unique_ptr<Checkpoint> checkpoint = open_checkpoint(path);
-    const ModelSpec spec = describe_model(*checkpoint);
-    return format ? shape_of(spec, *format) : shape_as_stored(spec, *checkpoint);
+    const ModelSpec spec = with_cache_format(describe_model(*checkpoint), precision.cache);
+    return precision.weights ? shape_of(spec, *precision.weights) : shape_as_stored(spec, *checkpoint);
   }
   if (fs::is_directory(path)) path /= "config.json";
-  return shape_of_config(parse_json_object(read_side_file(path), path.string()), format);
+  return shape_of_config(parse_json_object(read_side_file(path), path.string()), precision);
 }
 
 }  // namespace cleave::planner

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/dtype.h"
-#include "plan/model_spec.h"
+#include "plan/precision.h"
 #include "plan/state_spec.h"
 
 namespace cleave::planner {
@@ -27,6 +27,7 @@ struct LayerShape {
   int experts = 0;
   int top_k = 0;
   MatrixSize expert;  // the mean
+  CacheFormat cache_format = CacheFormat::bf16;
 
   bool operator==(const LayerShape&) const = default;
 };
@@ -38,8 +39,7 @@ struct LayerGroup {
 
 struct ModelShape {
   std::string family;
-  std::string format;          // that most weights have
-  std::optional<DType> dtype;  // the same, unless there are no kernels for it
+  DType dtype = DType::BF16;  // that most weights have
   int hidden_size = 0;
   int vocab_size = 0;
   int max_positions = 0;
@@ -51,14 +51,8 @@ struct ModelShape {
   StateSpec state;
 };
 
-// In lower case.
-std::vector<std::string> weight_formats();
-
-// With every matrix in `format`.
-ModelShape shape_of(const ModelSpec& model, const std::string& format);
-
 // `model` is a configuration file, a folder, a GGUF file or a hub name; no weights are read or downloaded.
-// With no `format`, it is the one that the model is published in.
-ModelShape read_model_shape(const std::string& model, const std::optional<std::string>& format);
+// Every matrix is taken to be in `precision.weights`, or else in the format that the model is published in.
+ModelShape read_model_shape(const std::string& model, const Precision& precision);
 
 }  // namespace cleave::planner

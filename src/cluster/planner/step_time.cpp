@@ -195,7 +195,8 @@ AttentionWork attention_work(const LayerShape& layer, const Span& span) {
   const double window = layer.window > 0 ? layer.window : span.position + span.tokens;
   const double read = std::min<double>(span.position, window - 1) + span.tokens;
   const double mean_depth = std::min(span.position + (span.tokens + 1) / 2.0, window);
-  return {read / kPageTokens * static_cast<double>(layer.kv_heads * kv_head_bytes(layer.head_size)),
+  return {read / kPageTokens *
+              static_cast<double>(layer.kv_heads * kv_head_bytes(layer.head_size, layer.cache_format)),
           4 * mean_depth * span.tokens * layer.heads * layer.head_size};
 }
 
