@@ -4,6 +4,8 @@
 
 namespace cleave {
 
+constexpr size_t kHugePageBytes = 2 << 20;
+
 // Huge pages stream faster; small ones waste less where only the start of each part is used.
 enum class PageSize { huge, small };
 

@@ -1,7 +1,5 @@
 #include "base/host.h"
 
-#include <hwloc.h>
-
 #include <algorithm>
 #include <cmath>
 #include <fstream>
@@ -10,6 +8,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/hwloc_topology.h"
 
 namespace cleave {
 namespace {
@@ -50,24 +49,11 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& co
   return folders;
 }
 
-int cores_in_affinity() {
-  hwloc_topology_t topology = nullptr;
-  if (hwloc_topology_init(&topology) != 0 || hwloc_topology_load(topology) != 0) {
-    fail("cannot read the CPU topology");
-  }
-  hwloc_bitmap_t allowed = hwloc_bitmap_dup(hwloc_topology_get_allowed_cpuset(topology));
-  hwloc_get_cpubind(topology, allowed, HWLOC_CPUBIND_PROCESS);
-  hwloc_bitmap_singlify_per_core(topology, allowed, 0);
-  const int cores = hwloc_bitmap_weight(allowed);
-  hwloc_bitmap_free(allowed);
-  hwloc_topology_destroy(topology);
-  return cores;
-}
-
 }  // namespace
 
 int usable_cores(const fs::path& root) {
-  auto cores = static_cast<uint64_t>(cores_in_affinity());
+  const HwlocTopology topology;
+  auto cores = static_cast<uint64_t>(topology.count_cores(topology.usable_cpus()));
   const auto cap = [&](std::optional<uint64_t> quota, std::optional<uint64_t> period) {
     // Rounded down: a throttled thread would hold up all the others at the next barrier.
     if (quota && period && *period > 0) cores = std::min(cores, *quota / *period);

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/node_placement.h"
 #include "checkpoint/hub.h"
 #include "cli/command.h"
 #include "cli/download_bar.h"
@@ -25,6 +26,9 @@ class WorkerCommand final : public Command {
         text_flag("--model", "This machine's copy of the model; by default the server's MODEL", model_),
         text_flag("--name", "What the server calls this worker", options_.name),
         threads_flag(options_.threads),
+        integer_flag("--thread-offset",
+                     "Threads of this machine's earlier workers, to share NUMA nodes evenly", thread_offset_,
+                     0),
         size_flag("--memory", "For weights and cache, as 16G; by default nine tenths of what is available",
                   options_.memory_bytes),
         log_level_flag(log_level_),
@@ -38,6 +42,7 @@ class WorkerCommand final : public Command {
     if (secret_.empty()) fail("joining needs the server's secret: set CLEAVE_CLUSTER_SECRET");
     std::signal(SIGPIPE, SIG_IGN);
     prctl(PR_SET_NAME, "cleave");  // started by the server, it would be listed as "exe"
+    if (thread_offset_) set_thread_offset(*thread_offset_);
     options_.role = role_ == "expert" ? Role::expert : Role::attention;
     options_.open_model = [this](const std::string& servers_model, const Precision& precision) {
       std::shared_ptr<const Checkpoint> checkpoint = open_checkpoint(
@@ -61,6 +66,7 @@ class WorkerCommand final : public Command {
   std::string address_, model_, secret_;
   std::string role_ = "expert";
   std::string log_level_ = "info";
+  std::optional<int> thread_offset_;
   JoinOptions options_{.name = "joined"};
 };
 

@@ -3,11 +3,6 @@
 #include <cstring>
 
 namespace cleave {
-namespace {
-
-constexpr uint64_t kHugePageBytes = 2 << 20;
-
-}  // namespace
 
 StateMemory::StateMemory(const StateSpec& spec, uint64_t budget_bytes)
     : kinds_(spec.kinds),

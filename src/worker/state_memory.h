@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "base/elastic_memory.h"
@@ -14,6 +15,8 @@ class StateMemory {
   StateMemory(const StateSpec& spec, uint64_t budget_bytes);
 
   std::byte* page(int kind, PageId page) const { return memory_.data() + offset(kind, page); }
+
+  std::span<std::byte> range() const { return {memory_.data(), memory_.size()}; }
 
   void copy(const PageCopy& copy);
   void release(const PageRelease& release);

@@ -29,6 +29,8 @@ class LocalWorker final : public Worker {
 
   void reserve_state(uint64_t budget_bytes) override {
     state_ = std::make_unique<StateMemory>(state_spec(), budget_bytes);
+    // Any thread may read any page.
+    pool_.placement().interleave(state_->range());
   }
 
   StepResult run(const StepPlan& plan) override {

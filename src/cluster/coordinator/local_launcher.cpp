@@ -37,7 +37,7 @@ class LocalLauncher final : public Launcher {
       if (steady_seconds() < slot.started + slot.pause) continue;
       slot.started = steady_seconds();
       try {
-        slot.process = start(plan_.workers[i]);
+        slot.process = start(i);
       } catch (const std::exception& error) {
         fault = error.what();
       }
@@ -61,10 +61,12 @@ class LocalLauncher final : public Launcher {
     Seconds pause = kShortestPause;
   };
 
-  std::unique_ptr<ChildProcess> start(const WorkerLaunch& worker) const {
-    std::vector<std::string> arguments = worker_arguments(worker);
-    arguments.insert(arguments.end(),
-                     {"--join", fmt::format("fd:{}", ChildProcess::kSocket), "--model", model_});
+  std::unique_ptr<ChildProcess> start(size_t index) const {
+    int earlier_threads = 0;
+    for (size_t i = 0; i < index; ++i) earlier_threads += plan_.workers[i].threads.value_or(0);
+    std::vector<std::string> arguments = worker_arguments(plan_.workers[index]);
+    arguments.insert(arguments.end(), {"--join", fmt::format("fd:{}", ChildProcess::kSocket), "--model",
+                                       model_, "--thread-offset", std::to_string(earlier_threads)});
     const auto [ours, theirs] = make_socket_pair();
     adopt_(ours);
     // Unlike its arguments, a process's environment is hidden from other users.

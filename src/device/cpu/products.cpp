@@ -96,7 +96,8 @@ void Products::add_batches(const Linear& linear, const std::byte** inputs, float
 }
 
 void Products::divide_work() {
-  work_.divide(tasks_for(work_.cost(), pool_.size(), int64_t{tuning_.task_kib} << 10));
+  work_.divide_by_node(tasks_for(work_.cost(), pool_.size(), int64_t{tuning_.task_kib} << 10),
+                       pool_.placement());
 }
 
 void Products::run_batches() {

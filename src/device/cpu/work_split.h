@@ -24,11 +24,16 @@ class WorkSplit {
   int64_t cost() const { return cost_; }
 
   void divide(int tasks);
+
+  // For jobs whose units are a matrix's panels, which lie on the nodes that share_start() gives them. No
+  // piece crosses from one node to the next, and a node's pieces make tasks for its own threads.
+  void divide_by_node(int tasks, const NodePlacement& placement);
+
   std::span<const Piece> pieces() const { return pieces_; }
 
   template <class Work>
   void run(ThreadPool& pool, const Work& work) const {
-    pool.run(static_cast<int>(task_ends_.size()), [&](int task, int thread) {
+    pool.run_by_node(node_ends_, [&](int task, int thread) {
       for (size_t i = task == 0 ? 0 : task_ends_[task - 1]; i < task_ends_[task]; ++i)
         work(pieces_[i], thread);
     });
@@ -40,10 +45,15 @@ class WorkSplit {
     int64_t unit_cost;
   };
 
+  void forget_tasks();
+  template <class Share>
+  void cut(int tasks, int64_t cost, const Share& share_of);
+
   std::vector<Job> jobs_;
   int64_t cost_ = 0;
   std::vector<Piece> pieces_;
   std::vector<size_t> task_ends_;
+  std::vector<int> node_ends_{0};  // in the tasks
 };
 
 // Costs are in bytes read from memory, or arithmetic that takes as long. A thread gets several tasks only if
