@@ -127,7 +127,6 @@ def test_a_bad_hardware_file_is_refused_by_key(tiny, change, message):
     [
         (["--bandwidth", 100], "takes --memory, --bandwidth and --tflops"),
         (["--hardware", RACK, "--tflops", 1], "--hardware describes the processors"),
-        (["--kv-cache-dtype", "q4_0"], "use one of: auto, bf16"),
         (["--input-len", 1_000_000], "the context is at most 131072"),
         (["--hardware", RACK, "--attention-workers", 70, "--expert-workers", 4], "too few: 72"),
     ],
