@@ -7,7 +7,7 @@ from pathlib import Path
 from server import launch
 from tiny_models import write_checkpoint
 
-KERNELS = ["avx512-bf16", "avx512", "avx2", "ref"]
+KERNELS = ["avx512-bf16", "avx512", "avx-vnni", "avx2", "ref"]
 
 
 @functools.cache
