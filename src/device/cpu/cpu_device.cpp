@@ -67,9 +67,7 @@ class CpuDevice final : public Device {
   void rotate(Rows x, int head_size, Rows angles, bool interleaved) override {
     const int pairs = angles.width / 2;
     each_row(x, [&](int r) {
-      for (float* head = x[r]; head < x[r + 1]; head += head_size) {
-        kernels_.rotate(angles[r], angles[r] + pairs, pairs, interleaved, head);
-      }
+      kernels_.rotate(angles[r], angles[r] + pairs, pairs, interleaved, head_size, x.width / head_size, x[r]);
     });
   }
 

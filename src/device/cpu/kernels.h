@@ -12,10 +12,20 @@
 // The single-threaded inner loops, as one table for each instruction set.
 namespace cleave::cpu {
 
+// Rows of `count` floats, `stride` apart, and where each goes.
+struct InputRows {
+  const float* values;
+  size_t stride;
+  int rows;
+  int count;
+  std::byte* const* out;
+  size_t out_offset;  // added to each pointer of `out`
+};
+
 // How a row of activations is laid out for a product: floats, BF16 or InputBlocks.
 struct InputForm {
   // Writes whole runs of 32 values, padded with zeros.
-  void (*prepare)(const float* values, int count, std::byte* out);
+  void (*prepare)(const InputRows& rows);
   int block_bytes;  // of 32 values
 };
 
@@ -72,14 +82,17 @@ struct Kernels {
   void (*add_scaled)(const float* in, float scale, int count, float* sum);
   void (*sum_terms)(const Term* terms, int count, int width, float* out);
   void (*silu_times)(const float* gate, int count, float* up);
-  void (*rotate)(const float* cosines, const float* sines, int pairs, bool interleaved, float* head);
+  void (*rotate)(const float* cosines, const float* sines, int pairs, bool interleaved, int head_size,
+                 int heads, float* row);
 
-  InputForm query;
+  int query_block_bytes;  // of 32 values
+  void (*prepare_query)(const float* values, int count, float scale, std::byte* out);
   void (*store_kv)(const float* key, const float* value, int head_size, int slot, std::byte* page);
   // `next` is only prefetched.
   void (*expand_page)(const CodedPage& layout, const std::byte* page, const std::byte* next, std::byte* out);
   void (*attend_span)(const SpanAttention& span);
   void (*merge_partials)(const float* next, int rows, int padded_head, float* total);
+  void (*finish_partials)(const float* total, int rows, int head_size, float* out);
 };
 
 namespace avx2 {

@@ -80,16 +80,14 @@ void PagedAttention::plan_tiles(std::span<const SequenceRows> sequences) {
 
 void PagedAttention::prepare_queries(const Tile& tile, Workspace& workspace) const {
   const int size = cache_.head_size;
-  const size_t row_bytes = static_cast<size_t>(ceil_div(size, kBlockCols)) * kernels_.query.block_bytes;
+  const size_t row_bytes = static_cast<size_t>(ceil_div(size, kBlockCols)) * kernels_.query_block_bytes;
   std::byte* prepared = workspace.queries.bytes(rows(tile) * row_bytes);
-  float* scaled = workspace.scaled.floats(size);
   const float scale = shape_.score_scale * std::numbers::log2e_v<float>;
   workspace.query_rows.clear();
   for (int token = 0; token < tile.tokens.count; ++token) {
     const float* query = queries_[tile.tokens.first_row + token] + tile.kv_head * shape_.group * size;
     for (int head = 0; head < shape_.group; ++head, query += size, prepared += row_bytes) {
-      for (int i = 0; i < size; ++i) scaled[i] = query[i] * scale;
-      kernels_.query.prepare(scaled, size, prepared);
+      kernels_.prepare_query(query, size, scale, prepared);
       workspace.query_rows.push_back(prepared);
     }
   }
@@ -143,10 +141,8 @@ void PagedAttention::write_out(const Tile& tile, const float* total) const {
   const int size = cache_.head_size;
   for (int token = 0; token < tile.tokens.count; ++token) {
     float* out = out_[tile.tokens.first_row + token] + tile.kv_head * shape_.group * size;
-    for (int head = 0; head < shape_.group; ++head, out += size, total += padded_head_ + kPartialExtra) {
-      const float inverse = 1 / total[padded_head_ + kPartialSum];
-      for (int i = 0; i < size; ++i) out[i] = total[i] * inverse;
-    }
+    kernels_.finish_partials(total + token * shape_.group * (padded_head_ + kPartialExtra), shape_.group,
+                             size, out);
   }
 }
 

@@ -31,7 +31,7 @@ class PagedAttention {
   };
 
   struct Workspace {
-    Scratch scaled, queries, pages, partials, total;
+    Scratch queries, pages, partials, total;
     std::vector<const std::byte*> query_rows;
     std::vector<Visible> visible;
   };

@@ -57,7 +57,7 @@ void Products::forget_inputs() {
   for (Prepared& prepared : prepared_) prepared.form = nullptr;
 }
 
-const std::vector<const std::byte*>& Products::prepare(Rows in, const Linear& linear) {
+const std::vector<std::byte*>& Products::prepare(Rows in, const Linear& linear) {
   const auto form = input_form(linear).prepare;
   Prepared& prepared = *std::ranges::find_if(
       prepared_, [&](const Prepared& other) { return other.form == form || other.form == nullptr; });
@@ -66,9 +66,9 @@ const std::vector<const std::byte*>& Products::prepare(Rows in, const Linear& li
     std::byte* memory = prepared.memory.bytes(in.count * row_bytes);
     prepared.form = form;
     prepared.rows.resize(in.count);
-    for_each_row(pool_, in.count, 8 * in.width, [&](int row) {
-      form(in[row], in.width, memory + row * row_bytes);
-      prepared.rows[row] = memory + row * row_bytes;
+    for (int row = 0; row < in.count; ++row) prepared.rows[row] = memory + row * row_bytes;
+    for_each_row(pool_, in.count, 4 * in.width, [&](int row) {
+      form({in[row], 0, 1, in.width, &prepared.rows[row], 0});
     });
   }
   return prepared.rows;
@@ -190,9 +190,9 @@ void Products::run_gated(const GatedBatch& batch, int first_panel, int end_panel
              workspace);
     for (int token = 0; token < batch.tokens; ++token) {
       kernels_.silu_times(values[token], count, values[token] + stride);
-      hidden_form.prepare(values[token] + stride, count,
-                          hidden_rows_[batch.first + token] + panel * hidden_form.block_bytes);
     }
+    hidden_form.prepare({values[0] + stride, size_t{2} * stride, batch.tokens, count,
+                         &hidden_rows_[batch.first], static_cast<size_t>(panel) * hidden_form.block_bytes});
   }
 }
 

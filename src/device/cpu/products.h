@@ -23,7 +23,7 @@ class Products {
   struct Prepared {
     decltype(InputForm::prepare) form = nullptr;
     Scratch memory;
-    std::vector<const std::byte*> rows;
+    std::vector<std::byte*> rows;
   };
 
   // Few enough tokens that their inputs stay in the cache while a matrix streams past them.
@@ -51,7 +51,7 @@ class Products {
   void reorder(const Linear& linear, const std::byte** rows, size_t count);
   size_t input_row_bytes(const Linear& linear) const;
   int batch_tokens(const Linear& linear, int tokens) const;
-  const std::vector<const std::byte*>& prepare(Rows in, const Linear& linear);
+  const std::vector<std::byte*>& prepare(Rows in, const Linear& linear);
   void forget_inputs();
 
   void add_batches(const Linear& linear, const std::byte** inputs, float* const* out, int tokens);

@@ -27,8 +27,8 @@ void ReorderedInputs::prepare(ThreadPool& pool) {
     for (size_t first = 0; first < job.order->size(); first += sorted.size()) {
       const auto count = static_cast<int>(std::min(sorted.size(), job.order->size() - first));
       for (int i = 0; i < count; ++i) sorted[i] = values[(*job.order)[first + i]];
-      job.form->prepare(sorted.data(), count,
-                        memory + job.offset + first / kBlockCols * job.form->block_bytes);
+      job.form->prepare(
+          {sorted.data(), 0, 1, count, &memory, job.offset + first / kBlockCols * job.form->block_bytes});
     }
   });
   jobs_.clear();

@@ -91,27 +91,27 @@ CLEAVE_INLINE Visible within(Visible range, int first, int end) {
   return {lesser(greater(range.first, first), end), lesser(greater(range.end, first), end)};
 }
 
-// Turns one row's scores into weights over all of `covered`. Positions that the row cannot see get exactly
-// zero, so they change no sum, and the result does not depend on which other rows share the tile.
-void weigh(float* scores, Visible covered, Visible visible, std::byte* weights, float* totals) {
+// Positions that a row cannot see get a weight of exactly zero, so they change no sum, and its result does
+// not depend on which other rows share the tile.
+CLEAVE_INLINE Floats mask_and_max(float* scores, Visible covered, Visible visible) {
   for (int i = covered.first; i < visible.first; ++i) scores[i] = -kInfinity;
   for (int i = visible.end; i < covered.end; ++i) scores[i] = -kInfinity;
-  Floats low_max = splat(-kInfinity);
-  Floats high_max = low_max;
+  Floats top = splat(-kInfinity);
   for (int i = covered.first; i < covered.end; i += kScoreRun) {
-    low_max = max(low_max, load(scores + i));
-    high_max = max(high_max, load(scores + i + kLanes));
+    top = max(top, max(load(scores + i), load(scores + i + kLanes)));
   }
-  totals[kPartialMax] = max_lane(max(low_max, high_max));
-  const Floats shift = splat(visible.first < visible.end ? totals[kPartialMax] : 0);
+  return top;
+}
+
+CLEAVE_INLINE Floats weigh(const float* scores, Visible covered, float shift, std::byte* weights) {
   Floats sum = splat(0);
   for (int i = covered.first; i < covered.end; i += kScoreRun) {
-    const Floats low = exp2<kSoftmaxDegree>(load(scores + i) - shift);
-    const Floats high = exp2<kSoftmaxDegree>(load(scores + i + kLanes) - shift);
+    const Floats low = exp2<kSoftmaxDegree>(load(scores + i) - splat(shift));
+    const Floats high = exp2<kSoftmaxDegree>(load(scores + i + kLanes) - splat(shift));
     sum += low + high;
     Bf16Steps::store_input(weights + i * Bf16Steps::kInputBytes, low, high);
   }
-  totals[kPartialSum] = sum_lanes(sum);
+  return sum;
 }
 
 void attend_rows(const SpanAttention& span, int first_row, int rows) {
@@ -137,10 +137,19 @@ void attend_rows(const SpanAttention& span, int first_row, int rows) {
 
   alignas(64) std::byte weights[kFloatTileRows][kSpanTokens * Bf16Steps::kInputBytes];
   const std::byte* weight_rows[kFloatTileRows];
+  // Each step for all the rows, so that their latencies overlap.
+  float largest[kFloatTileRows];
+  for (int r = 0; r < rows; ++r) {
+    largest[r] = max_lane(mask_and_max(scores[r], covered, within(visible[r], seen.first, seen.end)));
+  }
+  Floats sums[kFloatTileRows];
   for (int r = 0; r < rows; ++r) {
     weight_rows[r] = weights[r];
-    weigh(scores[r], covered, within(visible[r], seen.first, seen.end), weights[r],
-          partials + r * stride + span.padded_head);
+    sums[r] = weigh(scores[r], covered, largest[r] == -kInfinity ? 0 : largest[r], weights[r]);
+  }
+  for (int r = 0; r < rows; ++r) {
+    partials[r * stride + span.padded_head + kPartialMax] = largest[r];
+    partials[r * stride + span.padded_head + kPartialSum] = sum_lanes(sums[r]);
   }
 
   const size_t step_bytes = size_t{4} * span.padded_head;
@@ -186,14 +195,29 @@ void merge_partials(const float* next, int rows, int padded_head, float* total) 
   }
 }
 
+void finish_partials(const float* total, int rows, int head_size, float* out) {
+  const int padded_head = (head_size + 15) / 16 * 16;
+  for (int r = 0; r < rows; ++r, total += padded_head + kPartialExtra, out += head_size) {
+    const Floats inverse = splat(1 / total[padded_head + kPartialSum]);
+    for (int i = 0; i < head_size; i += kLanes)
+      store_first(out + i, load(total + i) * inverse, head_size - i);
+  }
+}
+
+void prepare_query(const float* values, int count, float scale, std::byte* out) {
+  prepare_row<Bf16Steps>(values, count, scale, out);
+}
+
 }  // namespace
 
 void add_attention(Kernels& kernels) {
-  kernels.query = kFloatInput<Bf16Steps>;
+  kernels.query_block_bytes = kFloatInput<Bf16Steps>.block_bytes;
+  kernels.prepare_query = prepare_query;
   kernels.store_kv = store_kv;
   kernels.expand_page = expand_page;
   kernels.attend_span = attend_span;
   kernels.merge_partials = merge_partials;
+  kernels.finish_partials = finish_partials;
 }
 
 }  // namespace cleave::cpu::CLEAVE_ISA

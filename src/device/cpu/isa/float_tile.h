@@ -48,11 +48,18 @@ struct Bf16Steps : F32Steps {
 #endif
 
 template <class Steps>
-void prepare_floats(const float* values, int count, std::byte* out) {
+CLEAVE_INLINE void prepare_row(const float* values, int count, float scale, std::byte* out) {
   const int padded = (count + kBlockCols - 1) / kBlockCols * kBlockCols;
   for (int i = 0; i < padded; i += 2 * kLanes) {
-    Steps::store_input(out + i * Steps::kInputBytes, load_first(values + i, count - i),
-                       load_first(values + i + kLanes, count - i - kLanes));
+    Steps::store_input(out + i * Steps::kInputBytes, load_first(values + i, count - i) * splat(scale),
+                       load_first(values + i + kLanes, count - i - kLanes) * splat(scale));
+  }
+}
+
+template <class Steps>
+void prepare_floats(const InputRows& rows) {
+  for (int row = 0; row < rows.rows; ++row) {
+    prepare_row<Steps>(rows.values + row * rows.stride, rows.count, 1, rows.out[row] + rows.out_offset);
   }
 }
 

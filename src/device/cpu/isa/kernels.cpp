@@ -27,11 +27,17 @@ void add_scaled(const float* in, float scale, int count, float* sum) {
 }
 
 void sum_terms(const Term* terms, int count, int width, float* out) {
-  for (int i = 0; i < width; i += kLanes) {
-    Floats sum = splat(0);
-    for (int t = 0; t < count; ++t)
-      sum = fma(load_first(terms[t].row + i, width - i), splat(terms[t].weight), sum);
-    store_first(out + i, sum, width - i);
+  // Several sums at once, since each is a chain.
+  constexpr int kVectors = 4;
+  for (int first = 0; first < width; first += kVectors * kLanes) {
+    Floats sums[kVectors] = {};
+    for (int t = 0; t < count; ++t) {
+      CLEAVE_UNROLL for (int v = 0, i = first; v < kVectors; ++v, i += kLanes) {
+        sums[v] = fma(load_first(terms[t].row + i, width - i), splat(terms[t].weight), sums[v]);
+      }
+    }
+    CLEAVE_UNROLL for (int v = 0, i = first; v < kVectors; ++v, i += kLanes)
+        store_first(out + i, sums[v], width - i);
   }
 }
 
@@ -44,24 +50,34 @@ void silu_times(const float* gate, int count, float* up) {
   }
 }
 
-void rotate(const float* cosines, const float* sines, int pairs, bool interleaved, float* head) {
+template <bool Interleaved>
+CLEAVE_INLINE void rotate_pairs(const float* cosines, const float* sines, int pairs, int head_size, int heads,
+                                float* row) {
   for (int i = 0; i < pairs; i += kLanes) {
     const int left = pairs - i;
     const Floats cosine = load_first(cosines + i, left);
     const Floats sine = load_first(sines + i, left);
-    float* low = interleaved ? head + 2 * i : head + i;
-    float* high = interleaved ? low + kLanes : low + pairs;
-    const int low_count = interleaved ? 2 * left : left;
-    const int high_count = interleaved ? 2 * left - kLanes : left;
-    Floats first = load_first(low, low_count);
-    Floats second = load_first(high, high_count);
-    if (interleaved) deinterleave(first, second);
-    Floats turned_first = first * cosine - second * sine;
-    Floats turned_second = second * cosine + first * sine;
-    if (interleaved) interleave(turned_first, turned_second);
-    store_first(low, turned_first, low_count);
-    store_first(high, turned_second, high_count);
+    const int low_count = Interleaved ? 2 * left : left;
+    const int high_count = Interleaved ? 2 * left - kLanes : left;
+    for (int head = 0; head < heads; ++head) {
+      float* low = row + head * head_size + (Interleaved ? 2 * i : i);
+      float* high = low + (Interleaved ? kLanes : pairs);
+      Floats first = load_first(low, low_count);
+      Floats second = load_first(high, high_count);
+      if (Interleaved) deinterleave(first, second);
+      Floats turned_first = first * cosine - second * sine;
+      Floats turned_second = second * cosine + first * sine;
+      if (Interleaved) interleave(turned_first, turned_second);
+      store_first(low, turned_first, low_count);
+      store_first(high, turned_second, high_count);
+    }
   }
+}
+
+void rotate(const float* cosines, const float* sines, int pairs, bool interleaved, int head_size, int heads,
+            float* row) {
+  if (interleaved) return rotate_pairs<true>(cosines, sines, pairs, head_size, heads, row);
+  rotate_pairs<false>(cosines, sines, pairs, head_size, heads, row);
 }
 
 }  // namespace

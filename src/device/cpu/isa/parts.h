@@ -11,7 +11,7 @@ void add_quant_products(Kernels& kernels);
 void add_fp8_products(Kernels& kernels);
 void add_attention(Kernels& kernels);
 
-void quantize_input(const float* values, int count, std::byte* out);
+void quantize_input(const InputRows& rows);
 void expand_page(const CodedPage& layout, const std::byte* page, const std::byte* next, std::byte* out);
 
 }  // namespace cleave::cpu::CLEAVE_ISA

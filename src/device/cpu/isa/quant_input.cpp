@@ -1,76 +1,97 @@
 #include "device/cpu/isa/parts.h"
 
+// Quantizing one block is a long chain of dependent steps, so kLanes blocks go through them together.
 namespace cleave::cpu::CLEAVE_ISA {
 namespace {
 
 constexpr int kVectors = kBlockCols / kLanes;
 
-// Lane i of the result combines all the lanes of parts[i % Count]: one tree of shuffles serves them all.
-template <int Count, class Combine>
-CLEAVE_INLINE Floats reduce_each(Floats (&parts)[Count], const Combine& combine) {
-  CLEAVE_UNROLL for (int left = kLanes; left > 1; left /= 2) {
-    const int vectors = greater(1, Count * left / kLanes);
-    CLEAVE_UNROLL for (int i = 0; i < vectors; i += 2) {
-      Floats evens = parts[i];
-      Floats odds = parts[lesser(i + 1, vectors - 1)];
-      deinterleave(evens, odds);
-      parts[i / 2] = combine(evens, odds);
-    }
+struct Group {
+  const float* values[kLanes];
+  InputBlock* out[kLanes];
+};
+
+// Lane i of the result combines all the lanes of parts[i]: one tree of shuffles serves them all.
+template <class Combine>
+CLEAVE_INLINE Floats reduce_each(Floats (&parts)[kLanes], const Combine& combine) {
+  CLEAVE_UNROLL for (int i = 0; i + 2 < 2 * kLanes; i += 2) {
+    Floats evens = parts[i % kLanes];
+    Floats odds = parts[(i + 1) % kLanes];
+    deinterleave(evens, odds);
+    parts[i / 2] = combine(evens, odds);
   }
-  return parts[0];
+  return parts[kLanes - 2];
 }
 
-template <int Blocks>
-CLEAVE_INLINE void quantize_blocks(const float* values, InputBlock* blocks) {
-  Floats largest[Blocks];
-  CLEAVE_UNROLL for (int b = 0; b < Blocks; ++b) {
-    largest[b] = magnitude(load(values + b * kBlockCols));
-    CLEAVE_UNROLL for (int v = 1; v < kVectors; ++v) {
-      largest[b] = max(largest[b], magnitude(load(values + b * kBlockCols + v * kLanes)));
-    }
-  }
-  const Floats scales =
-      reduce_each(largest, [](Floats a, Floats b) { return max(a, b); }) * splat(1.0F / 127);
-  // The bound keeps the inverse finite.
-  const Floats inverses = zero_where_below(scales, splat(1e-30F), splat(1) / scales);
+CLEAVE_INLINE Floats sum_of_each(Floats (&parts)[kLanes]) {
+  return reduce_each(parts, [](Floats a, Floats b) CLEAVE_INLINE_LAMBDA { return a + b; });
+}
 
-  Floats halves[2 * Blocks];
-  CLEAVE_UNROLL for (int b = 0; b < Blocks; ++b) {
+CLEAVE_INLINE Floats max_of_each(Floats (&parts)[kLanes]) {
+  return reduce_each(parts, [](Floats a, Floats b) CLEAVE_INLINE_LAMBDA { return max(a, b); });
+}
+
+void quantize_group(const Group& group) {
+  Floats parts[kLanes];
+  CLEAVE_UNROLL for (int b = 0; b < kLanes; ++b) {
+    parts[b] = magnitude(load(group.values[b]));
+    CLEAVE_UNROLL for (int v = 1; v < kVectors; ++v) parts[b] =
+        max(parts[b], magnitude(load(group.values[b] + v * kLanes)));
+  }
+  const Floats scales = max_of_each(parts) * splat(1.0F / 127);
+  float inverses[kLanes];
+  // The bound keeps the inverse finite.
+  store(inverses, zero_where_below(scales, splat(1e-30F), splat(1) / scales));
+
+  Floats first_halves[kLanes];
+  CLEAVE_UNROLL for (int b = 0; b < kLanes; ++b) {
     CLEAVE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Floats codes = round_nearest(load(values + b * kBlockCols + v * kLanes) * splat(inverses[b]));
-      store_int8(blocks[b].codes + v * kLanes, codes);
-      Floats& half = halves[2 * b + 2 * v / kVectors];
-      half = v % (kVectors / 2) == 0 ? codes : half + codes;
+      const Floats codes = round_nearest(load(group.values[b] + v * kLanes) * splat(inverses[b]));
+      store_int8(group.out[b]->codes + v * kLanes, codes);
+      parts[b] = v == 0 ? codes : parts[b] + codes;
+      if (v + 1 == kVectors / 2) first_halves[b] = parts[b];
     }
   }
-  const Floats sums = reduce_each(halves, [](Floats a, Floats b) { return a + b; });
-  int32_t centrings[kLanes];
-  store(centrings, from_bits(to_ints(sums * splat(-128))));
-  CLEAVE_UNROLL for (int b = 0; b < Blocks; ++b) {
-    blocks[b].scale = scales[b];
-    blocks[b].sum = scales[b] * (sums[2 * b] + sums[2 * b + 1]);
-    // Unsigned, since a value that is not a number may have become any integer.
-    blocks[b].centring = static_cast<int32_t>(static_cast<uint32_t>(centrings[2 * b]) + centrings[2 * b + 1]);
-    blocks[b].first_half_centring = centrings[2 * b];
+  const Floats sums = sum_of_each(parts);
+  // InputBlock's four numbers, transposed so that each block's are side by side.
+  Floats numbers[4] = {scales, from_bits(to_ints(sums * splat(-128))), scales * sums,
+                       from_bits(to_ints(sum_of_each(first_halves) * splat(-128)))};
+  interleave(numbers[0], numbers[1]);
+  interleave(numbers[2], numbers[3]);
+  interleave(numbers[0], numbers[2]);
+  interleave(numbers[1], numbers[3]);
+  const Floats in_order[4] = {numbers[0], numbers[2], numbers[1], numbers[3]};
+  CLEAVE_UNROLL for (int b = 0; b < kLanes; ++b) {
+    __builtin_memcpy(reinterpret_cast<std::byte*>(group.out[b]) + kBlockCols,
+                     reinterpret_cast<const std::byte*>(in_order) + 16 * b, 16);
   }
 }
 
 }  // namespace
 
-void quantize_input(const float* values, int count, std::byte* out) {
-  constexpr int kTogether = lesser(4, kLanes / 2);
-  auto* blocks = reinterpret_cast<InputBlock*>(out);
-  for (; count >= kTogether * kBlockCols; count -= kTogether * kBlockCols) {
-    quantize_blocks<kTogether>(values, blocks);
-    values += kTogether * kBlockCols;
-    blocks += kTogether;
+void quantize_input(const InputRows& rows) {
+  Group group;
+  float padded[kLanes][kBlockCols];
+  int filled = 0;
+  for (int row = 0; row < rows.rows; ++row) {
+    const float* values = rows.values + row * rows.stride;
+    auto* out = reinterpret_cast<InputBlock*>(rows.out[row] + rows.out_offset);
+    for (int left = rows.count; left > 0; left -= kBlockCols, values += kBlockCols) {
+      group.values[filled] = left >= kBlockCols ? values : padded[filled];
+      for (int i = 0; i < kBlockCols && left < kBlockCols; i += kLanes)
+        store(padded[filled] + i, load_first(values + i, left - i));
+      group.out[filled] = out++;
+      if (++filled < kLanes) continue;
+      quantize_group(group);
+      filled = 0;
+    }
   }
-  for (; count > 0; count -= kBlockCols, values += kBlockCols, ++blocks) {
-    float padded[kBlockCols];
-    CLEAVE_UNROLL for (int i = 0; i < kBlockCols; i += kLanes)
-        store(padded + i, load_first(values + i, count - i));
-    quantize_blocks<1>(padded, blocks);
+  if (filled == 0) return;
+  for (; filled < kLanes; ++filled) {
+    group.values[filled] = group.values[0];
+    group.out[filled] = group.out[0];
   }
+  quantize_group(group);
 }
 
 }  // namespace cleave::cpu::CLEAVE_ISA
