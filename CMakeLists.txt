@@ -3,10 +3,16 @@ project(cleave VERSION 0.1.0 LANGUAGES CXX)
 
 option(CLEAVE_TESTS "Build the tests" OFF)
 option(CLEAVE_FUZZ "Build the fuzzers; needs Clang" OFF)
+option(CLEAVE_EMULATED_ARM "Cross-build only the device tests, for qemu" OFF)
 set(CLEAVE_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
 include(cmake/compiler.cmake)
 include(cmake/layers.cmake)
+
+if(CLEAVE_EMULATED_ARM)
+  include(cmake/emulated_arm.cmake)
+  return()
+endif()
 
 # In dependency order: docs/architecture.md says what each layer owns.
 set(CLEAVE_LAYERS base plan checkpoint models device comm blocks text worker scheduler cluster engine http cli)

@@ -10,6 +10,7 @@ FUZZ_SECONDS ?= 60
 out := $(CLEAVE_BUILD_DIR)
 threaded_layers := base device comm worker cluster engine http
 memory_checks := -DCLEAVE_SANITIZE=address,undefined
+for_arm := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 with_tools := tools=$$(scripts/python-env.sh tools) && PATH="$$tools/bin:$$PATH" &&
 
 # Debian's Rust must come before an old one from rustup.
@@ -35,7 +36,7 @@ $(fixed_addresses) ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tes
 	-L "^($$(echo $(3) | tr ' ' '|'))$$"
 endef
 
-.PHONY: build run test build-tests unit e2e clients sanitize asan tsan lint style tidy format fuzz clean
+.PHONY: build run test build-tests unit e2e test-arm clients sanitize asan tsan lint style tidy format fuzz clean
 .NOTPARALLEL:
 
 build:
@@ -57,6 +58,11 @@ unit:
 e2e: build-tests
 	python=$${CLEAVE_PYTHON:-$$(scripts/python-env.sh oracle)/bin/python} && \
 	CLEAVE_BUILD_DIR="$(abspath $(out))" "$$python" -m pytest $(PYTEST_ARGS)
+
+test-arm:
+	@scripts/setup.sh arm
+	$(call compile,$(out)/arm,$(for_arm) -DCLEAVE_EMULATED_ARM=ON,device_tests)
+	ctest --test-dir $(out)/arm -j $(JOBS) --output-on-failure --no-tests=error -R 'emulated|namespace'
 
 clients: build
 	@scripts/setup.sh test

@@ -13,6 +13,11 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 # same-bits promise, so fusing is always written out.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off -fno-math-errno)
 
+# As on x86, where the whole program is tested.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  add_compile_options(-fsigned-char -Wno-psabi)
+endif()
+
 if(CLEAVE_SANITIZE)
   add_compile_options(-fsanitize=${CLEAVE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${CLEAVE_SANITIZE})

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: setup.sh [test|lint|fuzz]
+# usage: setup.sh [test|lint|fuzz|arm]
 # Makes sure of what a build needs, and of what the named job needs besides. On Debian 12 it installs the
 # missing packages; elsewhere it names them.
 set -euo pipefail
@@ -57,6 +57,11 @@ find_missing() {
   if [[ $job == fuzz ]]; then
     need clang-16 clang++-16 --version
     need libclang-rt-16-dev has_libfuzzer
+  fi
+  if [[ $job == arm ]]; then
+    need g++-aarch64-linux-gnu aarch64-linux-gnu-g++ --version
+    need qemu-user qemu-aarch64 --version
+    need googletest test -f /usr/src/googletest/googletest/src/gtest-all.cc
   fi
 }
 

@@ -9,11 +9,18 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "cli/download_bar.h"
+#include "device/device.h"
 
 namespace cleave {
 namespace {
 
 constexpr int kMaxThreads = 1024;
+
+std::vector<std::string> kernel_choices() {
+  std::vector<std::string> names = built_kernels();
+  names.insert(names.begin(), "auto");
+  return names;
+}
 constexpr int kMaxBatch = 1 << 20;
 
 // As in vLLM, the value is a file or the template itself.
@@ -71,7 +78,7 @@ std::vector<Flag> EngineFlags::flags() {
       kv_cache_dtype_flag(options_.precision.cache),
       choice_flag("--device", "Where the model runs", device_, {"auto", "cpu"}),
       choice_flag("--kernels", "Instruction set; auto is the best that this CPU has", options_.kernels,
-                  {"auto", "avx512-bf16", "avx512", "avx-vnni", "avx2", "ref"}),
+                  kernel_choices()),
       threads_flag(options_.threads),
       log_level_flag(log_level_),
   };

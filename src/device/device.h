@@ -124,7 +124,8 @@ class Device {
   virtual void combine(std::span<const Term> terms, std::span<const int32_t> ends, Rows out) = 0;
 };
 
-// The back ends that this CPU can run, fastest first.
+// The back ends that this program has, and those of them that this CPU can run, fastest first.
+std::vector<std::string> built_kernels();
 std::vector<std::string> available_kernels();
 
 // The fastest for "auto". Throws if this CPU cannot run what is asked for.

@@ -4,6 +4,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 #include "base/error.h"
@@ -17,6 +19,7 @@ namespace {
 struct Backend {
   std::string name;
   cpu::Kernels (*kernels)();
+  bool runs_here;
 };
 
 #if defined(__x86_64__)
@@ -27,29 +30,38 @@ bool has_avx_vnni() {
 }
 #endif
 
+// Fastest first.
 std::vector<Backend> vector_backends() {
-  std::vector<Backend> found;
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-  if (avx512 && __builtin_cpu_supports("avx512bf16"))
-    found.push_back({"avx512-bf16", cpu::avx512_bf16::kernels});
-  if (avx512) found.push_back({"avx512", cpu::avx512::kernels});
-  if (avx2 && has_avx_vnni()) found.push_back({"avx-vnni", cpu::avx_vnni::kernels});
-  if (avx2) found.push_back({"avx2", cpu::avx2::kernels});
+  return {{"avx512-bf16", cpu::avx512_bf16::kernels, avx512 && __builtin_cpu_supports("avx512bf16")},
+          {"avx512", cpu::avx512::kernels, avx512},
+          {"avx-vnni", cpu::avx_vnni::kernels, avx2 && has_avx_vnni()},
+          {"avx2", cpu::avx2::kernels, avx2}};
+#elif defined(__aarch64__)
+  const bool dotprod = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  return {{"neon-i8mm", cpu::neon_i8mm::kernels, dotprod && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0},
+          {"neon", cpu::neon::kernels, dotprod}};
+#else
+  return {};
 #endif
-  return found;
+}
+
+std::vector<std::string> kernel_names(bool only_runnable) {
+  std::vector<std::string> names;
+  for (const Backend& backend : vector_backends()) {
+    if (backend.runs_here || !only_runnable) names.push_back(backend.name);
+  }
+  names.emplace_back("ref");
+  return names;
 }
 
 }  // namespace
 
-std::vector<std::string> available_kernels() {
-  std::vector<std::string> names;
-  for (const Backend& backend : vector_backends()) names.push_back(backend.name);
-  names.emplace_back("ref");
-  return names;
-}
+std::vector<std::string> built_kernels() { return kernel_names(false); }
+std::vector<std::string> available_kernels() { return kernel_names(true); }
 
 std::string choose_kernels(const std::string& wanted) {
   const std::vector<std::string> names = available_kernels();

@@ -1,13 +1,15 @@
 """The values of --kernels."""
 
 import functools
+import platform
 import tempfile
 from pathlib import Path
 
 from server import launch
 from tiny_models import write_checkpoint
 
-KERNELS = ["avx512-bf16", "avx512", "avx-vnni", "avx2", "ref"]
+VECTOR_KERNELS = {"x86_64": ["avx512-bf16", "avx512", "avx-vnni", "avx2"], "aarch64": ["neon-i8mm", "neon"]}
+KERNELS = [*VECTOR_KERNELS.get(platform.machine(), []), "ref"]
 
 
 @functools.cache

@@ -107,5 +107,11 @@ Kernels kernels();
 namespace avx512_bf16 {
 Kernels kernels();
 }
+namespace neon {
+Kernels kernels();
+}
+namespace neon_i8mm {
+Kernels kernels();
+}
 
 }  // namespace cleave::cpu

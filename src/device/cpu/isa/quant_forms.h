@@ -114,6 +114,18 @@ struct Expanded {
   }
 };
 
+template <int Groups>
+CLEAVE_INLINE int32_t group_centring(const InputBlock& input, int group) {
+  if constexpr (Groups == 1) return input.centring;
+  return group == 0 ? input.first_half_centring : input.centring - input.first_half_centring;
+}
+
+template <int Groups>
+CLEAVE_INLINE float group_sum(const InputBlock& input, int group) {
+  if constexpr (Groups == 1) return input.sum;
+  return input.scale * static_cast<float>(group_centring<Groups>(input, group) / -128);
+}
+
 // Calls visit(place, index) for each block of 32 columns.
 template <class Form, class Visit>
 CLEAVE_INLINE void for_each_block(const std::byte* panel, int cols, const Visit& visit) {
@@ -130,18 +142,22 @@ template <class From>
 struct Expansion {
   using To = Expanded<CodeDot<From::kBits>::kBitsAsFast, From::kGroups, From::kHasOffset>;
 
+  CLEAVE_INLINE static void store_factors(int v, BlockPlace at, std::byte* lanes) {
+    CLEAVE_UNROLL for (int group = 0; group < From::kGroups; ++group) {
+      store(lanes + group * kSliceBytes, From::scale({}, v, at, group));
+      if constexpr (From::kHasOffset) {
+        store(lanes + (From::kGroups + group) * kSliceBytes, From::offset({}, v, at, group));
+      }
+    }
+  }
+
   static void expand(const std::byte* panel, int cols, std::byte* out) {
     constexpr uint32_t kRecentre = From::kHasOffset ? 0 : (1 << (To::kBits - 1)) - (1 << (From::kBits - 1));
     const Tile whole{};
     for_each_block<From>(panel, cols, [&](BlockPlace at, size_t index) CLEAVE_INLINE_LAMBDA {
       CLEAVE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         std::byte* lanes = out + index * To::kBlockBytes + v * sizeof(Floats);
-        CLEAVE_UNROLL for (int group = 0; group < From::kGroups; ++group) {
-          store(lanes + group * kSliceBytes, From::scale(whole, v, at, group));
-          if constexpr (From::kHasOffset) {
-            store(lanes + (From::kGroups + group) * kSliceBytes, From::offset(whole, v, at, group));
-          }
-        }
+        store_factors(v, at, lanes);
         CLEAVE_UNROLL for (int quad = 0; quad < kBlockQuads; ++quad) {
           const Ints codes = add_ints(From::quad(whole, v, at, quad), splat_int(0x01010101 * kRecentre));
           store(lanes + To::kFactorBytes + quad * kSliceBytes, from_bits(codes));

@@ -1,11 +1,16 @@
 #include "device/cpu/isa/parts.h"
 #include "device/cpu/isa/quant_forms.h"
 
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+#include "device/cpu/isa/pair_products.h"
+#endif
+
 // Products of integer codes and 8-bit activations.
 namespace cleave::cpu::CLEAVE_ISA {
 namespace {
 
-constexpr int kWideTokens = kRegisters == 32 ? 6 : 4;
+// NEON keeps each token's activations in a register, where x86 broadcasts them from memory.
+constexpr int kWideTokens = kRegisters == 32 && kLanes > 4 ? 6 : 4;
 
 template <class Form, int MaxTokens, int MaxStreams>
 struct QuantProduct {
@@ -21,20 +26,10 @@ struct QuantProduct {
                   MaxStreams * kPanelVectors);
   }
 
-  CLEAVE_INLINE static int32_t group_centring(const InputBlock& input, int group) {
-    if constexpr (Form::kGroups == 1) return input.centring;
-    return group == 0 ? input.first_half_centring : input.centring - input.first_half_centring;
-  }
-
   CLEAVE_INLINE static Ints centring(const InputBlock& input, int group) {
     if constexpr (Form::kHasOffset || Dot::kRemovesCentring) return splat_int(0);
-    const Ints full = splat_int(group_centring(input, group));
+    const Ints full = splat_int(group_centring<Form::kGroups>(input, group));
     return Form::kBits == 8 ? full : shift_right(full, 8 - Form::kBits);
-  }
-
-  CLEAVE_INLINE static float group_sum(const InputBlock& input, int group) {
-    if constexpr (Form::kGroups == 1) return input.sum;
-    return input.scale * static_cast<float>(group_centring(input, group) / -128);
   }
 
   template <int Tokens, int Vectors>
@@ -49,7 +44,7 @@ struct QuantProduct {
       typename Dot::Codes codes[Vectors];
       CLEAVE_UNROLL for (int v = 0; v < Vectors; ++v) codes[v] = Dot::codes(Form::quad(tile, v, at, quad));
       CLEAVE_UNROLL for (int t = 0; t < Tokens; ++t) {
-        const Ints input = splat_word(inputs[t]->codes + 4 * quad);
+        const auto input = input_quad(inputs[t]->codes, quad);
         CLEAVE_UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v] = Dot::add(dots[t][v], codes[v], input);
       }
     }
@@ -66,7 +61,7 @@ struct QuantProduct {
       Floats offsets[Vectors];
       CLEAVE_UNROLL for (int v = 0; v < Vectors; ++v) offsets[v] = Form::offset(tile, v, at, group);
       CLEAVE_UNROLL for (int t = 0; t < Tokens; ++t) {
-        const Floats sum = splat(group_sum(*inputs[t], group));
+        const Floats sum = splat(group_sum<Form::kGroups>(*inputs[t], group));
         CLEAVE_UNROLL for (int v = 0; v < Vectors; ++v) sums[t][v] = fma(offsets[v], sum, sums[t][v]);
       }
     }
@@ -96,6 +91,13 @@ struct QuantProduct {
 template <DType Type>
 void multiply_quantized(const Product& product) {
   using Form = Packed<Type>;
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+  if (product.tokens < product.tuning->expand_from_tokens) {
+    multiply<QuantProduct<Form, 4, kMaxStreams>>(product);
+  } else {
+    multiply<PairProduct<typename Expansion<Form>::To>>(product, expand_for_pairs<Form>);
+  }
+#else
   if constexpr (Type == DType::Q8_0) {
     multiply<QuantProduct<Form, kWideTokens, kMaxStreams>>(product);
   } else if (product.tokens < product.tuning->expand_from_tokens) {
@@ -104,6 +106,7 @@ void multiply_quantized(const Product& product) {
     using Wide = Expansion<Form>;
     multiply<QuantProduct<typename Wide::To, kWideTokens, 1>>(product, Wide::expand);
   }
+#endif
 }
 
 template <int Index = 0>

@@ -12,7 +12,9 @@
 // Tiles stay in registers only if their loops disappear.
 #define CLEAVE_UNROLL _Pragma("GCC unroll 32")
 
-#if defined(__AVX512F__)
+#if defined(__aarch64__)
+#include "device/cpu/isa/simd_neon.h"
+#elif defined(__AVX512F__)
 #include "device/cpu/isa/simd_avx512.h"
 #else
 #include "device/cpu/isa/simd_avx2.h"
@@ -30,6 +32,11 @@ CLEAVE_INLINE Ints splat_word(const void* at) {
   __builtin_memcpy(&word, at, sizeof word);
   return splat_int(word);
 }
+
+#if !defined(CLEAVE_QUADS_BY_LANE)
+// Four activations, as CodeDot takes them.
+CLEAVE_INLINE Ints input_quad(const int8_t* codes, int quad) { return splat_word(codes + 4 * quad); }
+#endif
 
 CLEAVE_INLINE Floats magnitude(Floats x) { return from_bits(bits_of(x) & splat_int(0x7fffffff)); }
 
