@@ -24,6 +24,7 @@ std::unique_ptr<Command> make_serve_command();
 std::unique_ptr<Command> make_worker_command();
 std::unique_ptr<Command> make_chat_command();
 std::unique_ptr<Command> make_bench_command();
+std::unique_ptr<Command> make_bench_kernels_command();
 std::unique_ptr<Command> make_plan_command();
 
 }  // namespace cleave

@@ -1,6 +1,7 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
+#include <algorithm>
 #include <cstdlib>
 #include <exception>
 #include <memory>
@@ -20,6 +21,7 @@ struct Listed {
   std::string name;
   std::string summary;
   std::unique_ptr<Command> command;
+  std::string mode;  // if there is one, this stands in for the command of its name when that flag is given
 };
 
 std::vector<Listed> list_commands() {
@@ -27,9 +29,31 @@ std::vector<Listed> list_commands() {
   commands.push_back({"serve", "Serve a model over OpenAI's API", make_serve_command()});
   commands.push_back({"worker", "Join a server as an attention or expert worker", make_worker_command()});
   commands.push_back({"chat", "Talk to a model in the terminal", make_chat_command()});
-  commands.push_back({"bench", "Measure any server that speaks OpenAI's API", make_bench_command()});
+  commands.push_back({"bench",
+                      "Measure any server that speaks OpenAI's API; with --kernels MODEL, profile a step",
+                      make_bench_command()});
+  commands.push_back({"bench", "Show where a step's time goes, against this machine's ceilings",
+                      make_bench_kernels_command(), "--kernels"});
   commands.push_back({"plan", "Predict whether and how to split a model", make_plan_command()});
   return commands;
+}
+
+// Leaves one command of each name. A mode has flags of its own, so it is chosen before they are parsed. Its
+// bare flag is used up, while `--kernels=avx2` both chooses the mode and stays.
+void choose_mode(std::vector<Listed>& commands, std::vector<std::string>& words) {
+  const auto is_asked_for = [&](const Listed& listed) {
+    return !listed.mode.empty() && words.size() > 1 && words[1] == listed.name &&
+           std::ranges::any_of(
+               words, [&](const std::string& word) { return word.substr(0, word.find('=')) == listed.mode; });
+  };
+  const auto chosen = std::ranges::find_if(commands, is_asked_for);
+  if (chosen != commands.end()) {
+    if (const auto bare = std::ranges::find(words, chosen->mode); bare != words.end()) words.erase(bare);
+    Listed& plain = *std::ranges::find(commands, chosen->name, &Listed::name);
+    plain.summary = chosen->summary;
+    plain.command = std::move(chosen->command);
+  }
+  std::erase_if(commands, [](const Listed& listed) { return !listed.mode.empty(); });
 }
 
 bool is_positional(const Flag& flag) { return !flag.name.starts_with('-'); }
@@ -75,13 +99,16 @@ int run(int argc, char** argv) {
   CLI::App app("An inference server for language models", "cleave");
   app.set_version_flag("--version", "cleave " CLEAVE_VERSION);
   app.require_subcommand(0, 1);
-  const std::vector<Listed> commands = list_commands();
+  std::vector<Listed> commands = list_commands();
+  std::vector<std::string> words(argv, argv + argc);
+  choose_mode(commands, words);
   for (const Listed& listed : commands) {
     CLI::App* subcommand = app.add_subcommand(listed.name, listed.summary);
     for (const Flag& flag : listed.command->flags()) declare(*subcommand, flag);
   }
   try {
-    app.parse(argc, argv);
+    // CLI11 takes them last first, without the program's name.
+    app.parse(std::vector(words.rbegin(), words.rend() - 1));
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageStatus;
   }

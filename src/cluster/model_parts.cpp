@@ -96,6 +96,18 @@ void ModelParts::check(const std::vector<ExpertId>& experts) const {
   }
 }
 
+std::set<DType> ModelParts::matrix_types() const {
+  std::set<DType> types;
+  const auto add = [&](const auto& part) {
+    for (const StoredTensor& tensor : tensors_of(part, *checkpoint_)) {
+      if (tensor.rows > 1) types.insert(tensor.dtype);
+    }
+  };
+  add(model_);
+  for (ExpertId expert = 0; expert < std::ssize(experts_); ++expert) add(spec(expert));
+  return types;
+}
+
 uint64_t ModelParts::fingerprint() const {
   constexpr int64_t kSampleBytes = 256;
   const std::string description = codec::encode(model_);

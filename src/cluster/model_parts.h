@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
@@ -34,6 +35,8 @@ class ModelParts {
 
   uint64_t attention_bytes() const { return attention_bytes_; }
   uint64_t expert_bytes() const { return expert_bytes_; }
+
+  std::set<DType> matrix_types() const;
 
   // Quick: of the description, and the first bytes of the attention side and of each layer's first expert.
   uint64_t fingerprint() const;

@@ -9,6 +9,7 @@
 #include "base/numbers.h"
 #include "base/stored_tensor.h"
 #include "base/thread_pool.h"
+#include "device/ceiling_loops.h"
 #include "device/rows.h"
 #include "device/tuning.h"
 #include "plan/state_spec.h"
@@ -132,5 +133,8 @@ std::vector<std::string> available_kernels();
 std::string choose_kernels(const std::string& wanted);
 
 std::unique_ptr<Device> make_device(const std::string& kernels, ThreadPool& pool, const Tuning& tuning = {});
+
+// `ref` has none of its own, and gets those of the fastest back end.
+CeilingLoops ceiling_loops(const std::string& kernels);
 
 }  // namespace cleave

@@ -78,4 +78,11 @@ std::unique_ptr<Device> make_device(const std::string& kernels, ThreadPool& pool
   return ref::make_device(pool);
 }
 
+CeilingLoops ceiling_loops(const std::string& kernels) {
+  const std::vector<Backend> backends = vector_backends();
+  if (backends.empty()) fail("this CPU runs none of the vector kernels, which measure the ceilings");
+  const auto found = std::ranges::find(backends, choose_kernels(kernels), &Backend::name);
+  return (found == backends.end() ? backends.front() : *found).kernels().ceilings;
+}
+
 }  // namespace cleave

@@ -1,5 +1,7 @@
 #include "device/tuning.h"
 
+#include <algorithm>
+
 namespace cleave {
 
 std::span<const Knob> knobs() {
@@ -40,9 +42,20 @@ std::span<const Knob> knobs() {
        {6, 48, 96, 192},
        6},
       {"split_context", "whether threads may share one head's context", &Tuning::split_context, {0, 1}, 0},
-      {"huge_weight_pages", "whether weights lie in huge pages", &Tuning::huge_weight_pages, {0, 1}, 0},
+      {"huge_weight_pages", "whether weights lie in huge pages", &Tuning::huge_weight_pages, {0, 1}, 0, true},
+      {"huge_cache_pages",
+       "whether the cache lies in huge pages",
+       &Tuning::huge_cache_pages,
+       {0, 1},
+       0,
+       true},
   };
   return all;
+}
+
+bool same_at_load(const Tuning& one, const Tuning& other) {
+  return std::ranges::all_of(
+      knobs(), [&](const Knob& knob) { return !knob.at_load || one.*knob.value == other.*knob.value; });
 }
 
 }  // namespace cleave

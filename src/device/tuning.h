@@ -17,6 +17,7 @@ struct Tuning {
   int attention_tile_rows = 96;
   int split_context = 1;
   int huge_weight_pages = 1;
+  int huge_cache_pages = 1;
 
   bool operator==(const Tuning&) const = default;
 };
@@ -28,8 +29,12 @@ struct Knob {
   int Tuning::*value;
   std::vector<int> choices;  // all that it may be
   int off;                   // the choice that does without the optimisation
+  bool at_load = false;      // it acts on what outlives a device: weights, the cache or the threads
 };
 
 std::span<const Knob> knobs();
+
+// Whether one loaded model can serve both.
+bool same_at_load(const Tuning& one, const Tuning& other);
 
 }  // namespace cleave

@@ -4,10 +4,10 @@
 
 namespace cleave {
 
-StateMemory::StateMemory(const StateSpec& spec, uint64_t budget_bytes)
+StateMemory::StateMemory(const StateSpec& spec, uint64_t budget_bytes, PageSize pages)
     : kinds_(spec.kinds),
       kind_bytes_(round_up(budget_bytes, kHugePageBytes)),
-      memory_(kinds_.size() * kind_bytes_) {}
+      memory_(kinds_.size() * kind_bytes_, pages) {}
 
 void StateMemory::copy(const PageCopy& copy) {
   std::memmove(page(copy.kind, copy.to), page(copy.kind, copy.from), kinds_[copy.kind].page_bytes);

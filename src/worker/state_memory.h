@@ -12,7 +12,7 @@ namespace cleave {
 // so the scheduler can shift memory between kinds without anything moving.
 class StateMemory {
  public:
-  StateMemory(const StateSpec& spec, uint64_t budget_bytes);
+  StateMemory(const StateSpec& spec, uint64_t budget_bytes, PageSize pages);
 
   std::byte* page(int kind, PageId page) const { return memory_.data() + offset(kind, page); }
 

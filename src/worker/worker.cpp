@@ -20,15 +20,18 @@ constexpr int kLogitRows = 48;
 class LocalWorker final : public Worker {
  public:
   LocalWorker(const ModelSpec& model, const Checkpoint& checkpoint, const WorkerOptions& options)
-      : pool_(options.threads),
-        device_(make_device(options.kernels, pool_)),
+      : instruments_(options.instruments),
+        cache_pages_(options.tuning.huge_cache_pages != 0 ? PageSize::huge : PageSize::small),
+        pool_(options.threads),
+        device_(instruments_ != nullptr ? instruments_->make_device(pool_)
+                                        : make_device(options.kernels, pool_, options.tuning)),
         decoder_(model, checkpoint, *device_, options.remote_experts),
         lane_choice_(options.micro_batches) {}
 
   const StateSpec& state_spec() const override { return decoder_.state_spec(); }
 
   void reserve_state(uint64_t budget_bytes) override {
-    state_ = std::make_unique<StateMemory>(state_spec(), budget_bytes);
+    state_ = std::make_unique<StateMemory>(state_spec(), budget_bytes, cache_pages_);
     // Any thread may read any page.
     pool_.placement().interleave(state_->range());
   }
@@ -43,10 +46,13 @@ class LocalWorker final : public Worker {
     list_wanted(plan, result);
     const Rows hidden = forward(plan);
     for (int first = 0; first < hidden.count; first += kLogitRows) {
+      if (instruments_ != nullptr) instruments_->before_head();
       const Rows logits = decoder_.logits(hidden.slice(first, std::min(kLogitRows, hidden.count - first)));
+      if (instruments_ != nullptr) instruments_->before_sampling(logits);
       pool_.run(logits.count, [&](int row, int /*thread*/) {
         use_logits(uses_[first + row], {logits[row], static_cast<size_t>(logits.width)});
       });
+      if (instruments_ != nullptr) instruments_->after_sampling();
     }
     return result;
   }
@@ -138,6 +144,8 @@ class LocalWorker final : public Worker {
     *use.score = score(logits, use.next, use.sampler->sampling().prompt_logprobs.value_or(0));
   }
 
+  Instruments* instruments_;
+  PageSize cache_pages_;
   ThreadPool pool_;
   std::unique_ptr<Device> device_;
   Decoder decoder_;

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "checkpoint/checkpoint.h"
+#include "device/device.h"
 #include "plan/model_spec.h"
 #include "plan/state_spec.h"
 #include "plan/step.h"
@@ -13,11 +14,24 @@ namespace cleave {
 
 class Experts;
 
+// Lets a profiler supply a worker's device, and follow the part of a step that comes after the layers.
+class Instruments {
+ public:
+  virtual ~Instruments() = default;
+
+  virtual std::unique_ptr<Device> make_device(ThreadPool& pool) = 0;
+  virtual void before_head() = 0;
+  virtual void before_sampling(Rows logits) = 0;
+  virtual void after_sampling() = 0;
+};
+
 struct WorkerOptions {
   int threads = 1;
   std::string kernels = "auto";       // or "avx512-bf16", "avx512", "avx2", "ref"
   Experts* remote_experts = nullptr;  // if given, no FFN weights are loaded
   int micro_batches = 1;  // that take turns at attention and the experts; 0 for whichever is faster
+  Tuning tuning;
+  Instruments* instruments = nullptr;
 };
 
 // Holds a model's weights and state, and runs steps. One thread drives it.

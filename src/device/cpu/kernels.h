@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "device/ceiling_loops.h"
 #include "device/cpu/coded_page.h"
 #include "device/cpu/packed_form.h"
 #include "device/rows.h"
@@ -93,6 +94,8 @@ struct Kernels {
   void (*attend_span)(const SpanAttention& span);
   void (*merge_partials)(const float* next, int rows, int padded_head, float* total);
   void (*finish_partials)(const float* total, int rows, int head_size, float* out);
+
+  CeilingLoops ceilings;
 };
 
 namespace avx2 {

@@ -10,6 +10,7 @@ void add_float_products(Kernels& kernels);
 void add_quant_products(Kernels& kernels);
 void add_fp8_products(Kernels& kernels);
 void add_attention(Kernels& kernels);
+void add_ceilings(Kernels& kernels);
 
 void quantize_input(const InputRows& rows);
 void expand_page(const CodedPage& layout, const std::byte* page, const std::byte* next, std::byte* out);

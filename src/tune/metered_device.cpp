@@ -1,0 +1,149 @@
+#include "tune/metered_device.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "base/quant_scheme.h"
+
+namespace cleave::tune {
+namespace {
+
+Arithmetic arithmetic_of(DType dtype) {
+  if (is_quantized(dtype))
+    return quant_scheme(dtype).codes == CodeKind::e4m3 ? Arithmetic::bf16 : Arithmetic::int8;
+  return dtype == DType::BF16 ? Arithmetic::bf16 : Arithmetic::float32;
+}
+
+void count_product(const Linear& linear, int tokens, Cost& cost) {
+  if (tokens == 0) return;
+  const Matrix& matrix = *linear.matrix;
+  cost.bytes += static_cast<double>(matrix.rows * stored_bytes(matrix.dtype, matrix.cols));
+  cost.multiply_adds[static_cast<int>(arithmetic_of(matrix.dtype))] +=
+      static_cast<double>(tokens) * matrix.rows * matrix.cols;
+}
+
+void count_attention(const SequenceRows& rows, const KvCache& cache, const AttentionShape& shape,
+                     Cost& cost) {
+  const auto seen = [&](int position) {
+    return shape.window > 0 ? std::min(position + 1, shape.window) : position + 1;
+  };
+  const double heads = cache.end_head - cache.first_head;
+  cost.bytes += heads * (seen(rows.position) + rows.count - 1) *
+                static_cast<double>(kv_head_bytes(cache.head_size, cache.format)) / kPageTokens;
+  int64_t pairs = 0;
+  for (int row = 0; row < rows.count; ++row) pairs += seen(rows.position + row);
+  cost.multiply_adds[static_cast<int>(Arithmetic::bf16)] +=
+      2 * heads * shape.group * cache.head_size * static_cast<double>(pairs);
+}
+
+class Metered final : public MeteredDevice {
+ public:
+  Metered(std::string kernels, ThreadPool& pool, const Tuning& tuning, Meter& meter)
+      : kernels_(std::move(kernels)),
+        pool_(pool),
+        meter_(meter),
+        current_{tuning, make_device(kernels_, pool, tuning)} {}
+
+  // A comparison alternates between two, and a new device's buffers would slow its first step.
+  void retune(const Tuning& tuning) override {
+    if (tuning == current_.tuning) return;
+    std::swap(current_, previous_);
+    if (!current_.device || tuning != current_.tuning)
+      current_ = {tuning, make_device(kernels_, pool_, tuning)};
+  }
+
+  void expect_head() override { next_product_ = Operation::head; }
+
+  std::unique_ptr<Matrix> declare(const StoredTensor& stored) override {
+    return current_.device->declare(stored);
+  }
+
+  void load(std::span<Matrix* const> matrices) override { current_.device->load(matrices); }
+
+  void embed(const Matrix& table, std::span<const TokenId> tokens, float scale, Rows out) override {
+    time(Operation::embed, &Device::embed, table, tokens, scale, out);
+    next_product_ = Operation::qkv;
+  }
+
+  void rms_norm(Rows in, std::span<const float> weight, float epsilon, Rows out) override {
+    time(Operation::norm, &Device::rms_norm, in, weight, epsilon, out);
+  }
+
+  void linear(Rows in, std::span<const Projection> projections) override {
+    Cost& cost = time(next_product_, &Device::linear, in, projections);
+    for (const Projection& projection : projections) count_product(*projection.linear, in.count, cost);
+    if (next_product_ == Operation::output) next_product_ = Operation::router;
+  }
+
+  void add(Rows x, Rows branch, float scale) override {
+    time(Operation::add, &Device::add, x, branch, scale);
+  }
+
+  void clip(Rows x, float bound) override { time(Operation::clip, &Device::clip, x, bound); }
+
+  void rotate(Rows x, int head_size, Rows angles, bool interleaved) override {
+    time(Operation::rotate, &Device::rotate, x, head_size, angles, interleaved);
+  }
+
+  void store_kv(Rows keys, Rows values, std::span<const SequenceRows> sequences,
+                const KvCache& cache) override {
+    time(Operation::store_kv, &Device::store_kv, keys, values, sequences, cache);
+  }
+
+  void attend(Rows queries, std::span<const SequenceRows> sequences, const KvCache& cache,
+              const AttentionShape& shape, Rows out) override {
+    Cost& cost = time(Operation::attention, &Device::attend, queries, sequences, cache, shape, out);
+    for (const SequenceRows& rows : sequences) count_attention(rows, cache, shape, cost);
+    next_product_ = Operation::output;
+  }
+
+  void route(Rows logits, bool renormalize, std::span<ExpertCall> calls, Rows weights) override {
+    time(Operation::router, &Device::route, logits, renormalize, calls, weights);
+  }
+
+  void run_experts(Rows in, std::span<const Expert> experts, std::span<const ExpertCall> calls,
+                   Rows out) override {
+    Cost& cost = time(Operation::experts, &Device::run_experts, in, experts, calls, out);
+    visits_.assign(experts.size(), 0);
+    for (const ExpertCall& call : calls) ++visits_[call.expert];
+    for (size_t i = 0; i < experts.size(); ++i) {
+      for (const Linear* linear : {&experts[i].gate, &experts[i].up, &experts[i].down})
+        count_product(*linear, visits_[i], cost);
+    }
+    next_product_ = Operation::qkv;
+  }
+
+  void combine(std::span<const Term> terms, std::span<const int32_t> ends, Rows out) override {
+    time(Operation::combine, &Device::combine, terms, ends, out);
+  }
+
+ private:
+  struct Tuned {
+    Tuning tuning;
+    std::unique_ptr<Device> device;
+  };
+
+  template <class Method, class... Arguments>
+  Cost& time(Operation operation, Method method, const Arguments&... arguments) {
+    const Seconds begin = steady_seconds();
+    ((*current_.device).*method)(arguments...);
+    return meter_[operation] += {steady_seconds() - begin, 1};
+  }
+
+  std::string kernels_;
+  ThreadPool& pool_;
+  Meter& meter_;
+  Tuned current_, previous_;
+  Operation next_product_ = Operation::qkv;  // a product is known by what came before it
+  std::vector<int> visits_;
+};
+
+}  // namespace
+
+std::unique_ptr<MeteredDevice> make_metered_device(const std::string& kernels, ThreadPool& pool,
+                                                   const Tuning& tuning, Meter& meter) {
+  return std::make_unique<Metered>(kernels, pool, tuning, meter);
+}
+
+}  // namespace cleave::tune
