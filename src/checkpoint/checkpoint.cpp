@@ -10,7 +10,9 @@
 #include "base/error.h"
 #include "checkpoint/gguf.h"
 #include "checkpoint/model_files.h"
+#include "checkpoint/quantized_weights.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/weight_tensors.h"
 
 namespace cleave {
 namespace {
@@ -31,7 +33,10 @@ class OpenCheckpoint final : public Checkpoint {
       : format_(format),
         path_(std::move(path)),
         metadata_(std::move(metadata)),
-        tensors_(std::move(tensors)) {}
+        tensors_(std::move(tensors)),
+        quantized_(tensors_, format == CheckpointFormat::gguf
+                                 ? std::nullopt
+                                 : read_quantization({(path_ / "config.json").string(), metadata_})) {}
 
   CheckpointFormat format() const override { return format_; }
   const fs::path& path() const override { return path_; }
@@ -46,6 +51,7 @@ class OpenCheckpoint final : public Checkpoint {
   StoredTensor find(const Weight& weight) const override {
     const WeightPlace* place = first_place(tensors_, weight);
     if (place == nullptr) fail("{}: tensor {} is missing", path_.string(), weight.places.at(0).tensor);
+    if (std::optional<StoredTensor> gathered = quantized_.find(weight, *place)) return *std::move(gathered);
     const TensorEntry& tensor = tensors_.at(place->tensor);
     const DType dtype = readable_dtype(place->tensor, tensor);
     if (!same_shape(tensor.shape, place->shape)) {
@@ -59,17 +65,14 @@ class OpenCheckpoint final : public Checkpoint {
             .cols = weight.cols};
   }
 
-  uint64_t weight_bytes() const override {
-    uint64_t total = 0;
-    for (const auto& [name, tensor] : tensors_) total += tensor.bytes;
-    return total;
-  }
+  uint64_t weight_bytes() const override { return quantized_.total_bytes(); }
 
  private:
   CheckpointFormat format_;
   fs::path path_;
   Json metadata_;
   TensorTable tensors_;
+  QuantizedWeights quantized_;
 };
 
 // One name for each model.
@@ -87,8 +90,7 @@ std::vector<std::string> gguf_models(const fs::path& folder) {
 
 std::unique_ptr<Checkpoint> open_folder(const fs::path& folder) {
   if (holds_safetensors(folder)) {
-    const std::string config_file = (folder / "config.json").string();
-    Json config = parse_json_object(read_side_file(config_file), config_file);
+    Json config = read_model_config(folder);
     return make_checkpoint(CheckpointFormat::safetensors, folder, std::move(config),
                            read_safetensors_folder(folder));
   }

@@ -25,8 +25,8 @@ class Checkpoint {
   // The folder, or the (first) GGUF file.
   virtual const std::filesystem::path& path() const = 0;
 
-  // config.json, or a GGUF file's metadata as one flat object, such as {"tokenizer.ggml.model": "gpt2"}.
-  // A GGUF file's strings are its bytes, which need not be UTF-8.
+  // config.json (see read_model_config), or a GGUF file's metadata as one flat object, such as
+  // {"tokenizer.ggml.model": "gpt2"}. A GGUF file's strings are its bytes, which need not be UTF-8.
   virtual const Json& metadata() const = 0;
 
   // The contents of a file in the folder, such as "tokenizer.json". A GGUF file has none.
@@ -35,6 +35,7 @@ class Checkpoint {
   // Throws if the weight is missing or its tensor has another shape.
   virtual StoredTensor find(const Weight& weight) const = 0;
 
+  // Of all the weights, as `find` gives them.
   virtual uint64_t weight_bytes() const = 0;
 
   virtual const TensorTable& tensors() const = 0;

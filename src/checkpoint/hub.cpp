@@ -10,6 +10,7 @@
 #include "checkpoint/hub_cache.h"
 #include "checkpoint/hub_client.h"
 #include "checkpoint/model_files.h"
+#include "checkpoint/quantization.h"
 #include "checkpoint/safetensors.h"
 
 namespace cleave {
@@ -54,9 +55,9 @@ HubName parse_hub_name(const std::string& model, const std::string& absent) {
   return name;
 }
 
-Json read_json(const fs::path& path) { return parse_json_object(read_side_file(path), path); }
-
-std::set<fs::path> shards_in(const fs::path& index) { return indexed_shards(read_json(index), index); }
+std::set<fs::path> shards_in(const fs::path& index) {
+  return indexed_shards(read_json_object(index), index);
+}
 
 fs::path model_path(const fs::path& snapshot, const ModelFiles& files) {
   return files.gguf ? snapshot / files.weights.front() : snapshot;
@@ -100,7 +101,10 @@ fs::path download_model(const HubName& name, const Revision& revision, HubClient
   const ModelFiles files = choose_model_files(name.repository, name.quant, revision,
                                               [&] { return shards_in(add_json(kIndexFile)); });
   if (hooks.approve && cache.missing_bytes(revision, files.weights) > 0) {
-    const Json config = files.gguf ? Json() : read_json(add_json("config.json"));
+    for (const char* file : {"config.json", kModelOptFile, kGptqFile}) {
+      if (!files.gguf && revision.files.contains(file)) add_json(file);
+    }
+    const Json config = files.gguf ? Json() : read_model_config(snapshot);
     ModelPreview preview{.config = files.gguf ? nullptr : &config};
     for (const std::string& file : files.weights) preview.weight_bytes += revision.files.at(file).size;
     hooks.approve(preview);

@@ -8,15 +8,21 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "checkpoint/model_files.h"
+#include "checkpoint/quantization.h"
 #include "checkpoint/safetensors.h"
 
 namespace cleave {
 namespace {
 
 constexpr std::array kRequiredFiles{"config.json", "tokenizer.json"};
-constexpr std::array kOptionalFiles{"generation_config.json",  "tokenizer_config.json",
-                                    "special_tokens_map.json", "additional_chat_templates/tool_use.jinja",
-                                    "chat_template.jinja",     "chat_template.json"};
+constexpr std::array kOptionalFiles{"generation_config.json",
+                                    "tokenizer_config.json",
+                                    "special_tokens_map.json",
+                                    "additional_chat_templates/tool_use.jinja",
+                                    "chat_template.jinja",
+                                    "chat_template.json",
+                                    kModelOptFile,
+                                    kGptqFile};
 constexpr std::array kDefaultQuants{"q4_k_m", "q8_0"};
 constexpr std::string_view kGgufExtension = ".gguf";
 

@@ -62,6 +62,8 @@ Json parse_json_object(std::string_view text, const std::string& file) {
   return json;
 }
 
+Json read_json_object(const fs::path& path) { return parse_json_object(read_side_file(path), path.string()); }
+
 std::optional<ShardName> parse_shard_name(const fs::path& path) {
   constexpr std::string_view kPattern = "-00000-of-00000";
   const std::string stem = fs::path(path).replace_extension().string();

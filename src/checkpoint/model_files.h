@@ -33,6 +33,8 @@ std::string read_side_file(const std::filesystem::path& path);
 // Errors name `file`.
 Json parse_json_object(std::string_view text, const std::string& file);
 
+Json read_json_object(const std::filesystem::path& path);
+
 // The pieces of a path such as "model-00002-of-00003.gguf".
 struct ShardName {
   std::string prefix;  // with the folder

@@ -73,7 +73,7 @@ TensorTable read_shards(const std::set<fs::path>& shards) {
 
 TensorTable read_indexed(const fs::path& folder) {
   const std::string index_name = (folder / kIndexFile).string();
-  const Json index = parse_json_object(read_side_file(index_name), index_name);
+  const Json index = read_json_object(index_name);
   std::set<fs::path> shards;
   for (const fs::path& file : indexed_shards(index, index_name)) shards.insert(folder / file);
   TensorTable tensors = read_shards(shards);

@@ -73,11 +73,4 @@ void merge_tensors(TensorTable& all, TensorTable file_tensors) {
   }
 }
 
-const WeightPlace* first_place(const TensorTable& tensors, const Weight& weight) {
-  for (const WeightPlace& place : weight.places) {
-    if (tensors.contains(place.tensor)) return &place;
-  }
-  return nullptr;
-}
-
 }  // namespace cleave

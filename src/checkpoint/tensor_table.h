@@ -11,7 +11,6 @@
 
 #include "base/byte_source.h"
 #include "base/dtype.h"
-#include "plan/model_spec.h"
 
 namespace cleave {
 
@@ -42,8 +41,5 @@ void check_extents(const TensorTable& file_tensors);
 
 // Throws if a name is in both.
 void merge_tensors(TensorTable& all, TensorTable file_tensors);
-
-// The first of the weight's places that the table has, or null.
-const WeightPlace* first_place(const TensorTable& tensors, const Weight& weight);
 
 }  // namespace cleave

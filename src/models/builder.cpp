@@ -19,7 +19,8 @@ Weight vector(std::string tensor, int size) { return {1, size, {{std::move(tenso
 
 bool same_bytes(const StoredTensor& a, const StoredTensor& b) {
   constexpr int64_t kChunkBytes = 1 << 20;
-  if (a.dtype != b.dtype) return false;
+  if (a.dtype != b.dtype || !a.column_order != !b.column_order) return false;
+  if (a.column_order && *a.column_order != *b.column_order) return false;
   std::string a_chunk;
   std::string b_chunk;
   for (int64_t at = 0; at < a.bytes() && a_chunk == b_chunk; at += kChunkBytes) {

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/settings.h"
 #include "models/inventory.h"
 #include "models/rope.h"
-#include "models/settings.h"
 #include "models/tensor_names.h"
 #include "plan/model_spec.h"
 

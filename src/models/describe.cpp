@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "checkpoint/quantization.h"
 #include "models/family.h"
 #include "models/gguf_model.h"
 
@@ -29,13 +30,6 @@ void reject_unsupported(const Settings& config) {
   if (!classes.empty() && std::ranges::none_of(classes, generates)) {
     config.reject("architectures", "only models that generate text (ForCausalLM) are supported");
   }
-  if (config.is_set("quantization_config")) {
-    const Settings quantization = config.child("quantization_config");
-    constexpr std::string_view kReason =
-        "quantized safetensors are unsupported; use the original or a GGUF file";
-    if (quantization.has("quant_method")) quantization.reject("quant_method", kReason);
-    config.reject("quantization_config", kReason);
-  }
   const std::string activation = config.text("hidden_act", "silu");
   if (activation != "silu" && activation != "swish") config.reject("hidden_act", "only silu is supported");
   if (!config.flag("is_causal", true)) config.reject("is_causal", "only causal models are supported");
@@ -57,7 +51,9 @@ ModelSpec describe_transformers(Settings config, Inventory* inventory) {
 }  // namespace
 
 ModelSpec describe_config(const Json& config) {
-  return describe_transformers({"config.json", config}, nullptr);
+  const Settings settings("config.json", config);
+  read_quantization(settings);
+  return describe_transformers(settings, nullptr);
 }
 
 ModelSpec describe_model(const Checkpoint& checkpoint) {

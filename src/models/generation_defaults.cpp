@@ -2,8 +2,8 @@
 #include <limits>
 #include <set>
 
+#include "checkpoint/settings.h"
 #include "models/describe.h"
-#include "models/settings.h"
 #include "models/size_limits.h"
 
 namespace cleave {

@@ -6,15 +6,16 @@ namespace cleave {
 
 StoredTensor Inventory::claim(const Weight& weight) {
   StoredTensor tensor = checkpoint_.find(weight);
-  claimed_.insert(first_place(checkpoint_.tensors(), weight)->tensor);
+  // `find` has refused any of these that is there to no purpose.
+  for (const std::string& name : WeightTensors(first_place(checkpoint_.tensors(), weight)->tensor).all()) {
+    if (checkpoint_.tensors().contains(name)) claimed_.insert(name);
+  }
   return tensor;
 }
 
 void Inventory::check_all_claimed() const {
   for (const auto& [name, tensor] : checkpoint_.tensors()) {
-    // Older transformers saved these tables, which it recomputes on loading.
-    const bool rope_buffer = name.find(".rotary_emb.") != std::string::npos;
-    if (!rope_buffer && !claimed_.contains(name)) {
+    if (!claimed_.contains(name) && !is_unneeded(checkpoint_.tensors(), name)) {
       fail("{}: the configuration does not account for tensor {}", tensor.source->name(), name);
     }
   }

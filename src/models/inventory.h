@@ -4,6 +4,7 @@
 #include <string>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/weight_tensors.h"
 
 namespace cleave {
 

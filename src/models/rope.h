@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/settings.h"
+#include "checkpoint/settings.h"
 #include "plan/model_spec.h"
 
 namespace cleave {

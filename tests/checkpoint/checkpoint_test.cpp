@@ -106,7 +106,7 @@ TEST(Gguf, AnInconsistentHeaderIsRefused) {
   refused({.metadata = {{"k", gguf::list(0, kMaxGgufListItems + 1, std::string(kMaxGgufListItems, 'x'))}}},
           "limit");
   refused({.metadata = {{"general.alignment", gguf::u32(0)}}}, "power of two");
-  refused({.tensors = {{"a", {256}, 11}}}, "unsupported type Q3_K");
+  refused({.tensors = {{"a", {256}, 21}}}, "unsupported type IQ3_S");
   refused({.tensors = {{"a", {256}, 999}}}, "unsupported type number 999");
   refused({.tensors = {{"a", {32, 48}, 8}}}, "rows of 48 values, but Q8_0");
   refused({.tensors = {{"a", {1, 1, 1, 1, 1}}}}, "5 dimensions");

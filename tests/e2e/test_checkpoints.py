@@ -76,7 +76,7 @@ def test_an_unsupported_dtype(folder, shard):
         ({"model_type": "bert"}, ["config.json", "bert", "qwen3_moe"]),
         ({"hidden_act": "gelu"}, ["config.json", "hidden_act", "gelu"]),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, ["config.json", "dynamic"]),
-        ({"quantization_config": {"quant_method": "awq"}}, ["config.json", "awq"]),
+        ({"quantization_config": {"quant_method": "hqq"}}, ["config.json", "hqq"]),
         ({"num_hidden_layers": 10**12}, ["config.json", "num_hidden_layers"]),
         ({"num_hidden_layers": 3}, ["model.layers.2.", "missing"]),
         ({"num_hidden_layers": 1}, [".safetensors", "model.layers.1."]),
@@ -103,7 +103,7 @@ def test_a_truncated_gguf_file(tmp_path):
 @pytest.mark.parametrize(
     ("extend", "cause"),
     [
-        (lambda writer: writer.add_tensor("extra", np.zeros(110, np.uint8), raw_dtype=Type.Q3_K), "Q3_K"),
+        (lambda writer: writer.add_tensor("extra", np.zeros(110, np.uint8), raw_dtype=Type.IQ3_S), "IQ3_S"),
         (lambda writer: writer.add_tensor("blk.0.attn_sinks.weight", np.zeros(4, np.float32)), "attn_sinks"),
         (lambda writer: writer.add_attn_logit_softcapping(30.0), "llama.attn_logit_softcapping"),
     ],

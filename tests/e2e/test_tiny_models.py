@@ -7,7 +7,7 @@ import torch
 from back_ends import runnable_kernels
 from gguf import GGMLQuantizationType as Type
 from server import serve
-from tiny_gguf import write_gguf
+from tiny_gguf import QUANTIZED_TYPES, write_gguf
 from tiny_models import (
     FAMILIES,
     edit_json,
@@ -143,7 +143,6 @@ def test_odd_sizes_in_every_dtype_on_every_back_end(tmp_path, check, family, set
 
 
 FLOAT_TYPES = [Type.F16, Type.BF16]
-QUANTIZED_TYPES = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q4_K, Type.Q5_K, Type.Q6_K]
 
 
 @pytest.mark.parametrize("kind", FLOAT_TYPES + QUANTIZED_TYPES, ids=lambda kind: kind.name)

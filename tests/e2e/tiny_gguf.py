@@ -13,8 +13,19 @@ from tiny_models import CHAT_TEMPLATE, END_TOKEN, tiny_tokenizer
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
 INTERLEAVED = {"llama", "granite", "granitemoe"}
 
-# Where a K block keeps its two 16-bit scales, and the ratio between them that centres its values on zero.
-K_SCALES = {Type.Q4_K: (0, 2, 7.5), Type.Q5_K: (0, 2, 15.5), Type.Q6_K: (208, None, 0)}
+QUANTIZED_TYPES = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.IQ4_NL, Type.MXFP4]
+QUANTIZED_TYPES += [Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_XS]
+
+# Where a block keeps its 16-bit scale and offset, and the ratio between them that centres its values on zero.
+K_SCALES = {
+    Type.Q2_K: (80, 82, 1.5),
+    Type.Q3_K: (108, None, 0),
+    Type.Q4_K: (0, 2, 7.5),
+    Type.Q5_K: (0, 2, 15.5),
+    Type.Q6_K: (208, None, 0),
+    Type.IQ4_NL: (0, None, 0),
+    Type.IQ4_XS: (0, None, 0),
+}
 
 
 def random_k_blocks(like, kind, rng):

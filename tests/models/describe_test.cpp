@@ -76,7 +76,7 @@ TEST(Config, WhatIsUnsupportedOrAbsurdIsRefusedByName) {
   refused("llama", R"("hidden_act": "gelu")", "hidden_act is \"gelu\"");
   refused("llama", R"("is_causal": false)", "is_causal");
   refused("llama", R"("per_layer_config": {"0": {}})", "per_layer_config");
-  refused("llama", R"("quantization_config": {"quant_method": "fp8"})", "quant_method is \"fp8\"");
+  refused("llama", R"("quantization_config": {"quant_method": "hqq"})", "quant_method is \"hqq\"");
   refused("llama", R"("quantization_config": {"bits": 4})", "quantization_config");
   refused("llama", R"("rope_scaling": {"type": "longrope"})", "rope_scaling.type is \"longrope\"");
   refused("llama", R"("rope_scaling": {"type": "linear"})", "rope_scaling.factor is missing");

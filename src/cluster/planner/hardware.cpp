@@ -5,7 +5,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "models/settings.h"
+#include "checkpoint/settings.h"
 
 namespace cleave::planner {
 namespace {

@@ -11,8 +11,8 @@
 #include "blocks/mixer.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/model_files.h"
+#include "checkpoint/settings.h"
 #include "models/describe.h"
-#include "models/settings.h"
 
 namespace cleave::planner {
 namespace {

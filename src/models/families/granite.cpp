@@ -10,6 +10,10 @@ constexpr ExpertNames kPublishedExperts{
 constexpr ExpertNames kRenamedExperts{
     "block_sparse_moe.router.weight", "block_sparse_moe.experts.gate_up_proj",
     "block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"};
+// ModelOpt takes them apart.
+constexpr ExpertNames kExportedExperts{
+    kPublishedExperts.router, "block_sparse_moe.experts.*.gate_proj.weight",
+    "block_sparse_moe.experts.*.up_proj.weight", "block_sparse_moe.experts.*.down_proj.weight"};
 
 ModelSpec describe_with(const ModelBuilder& build, const std::function<FfnSpec(int)>& make_ffn) {
   const Settings& config = build.config();
@@ -35,7 +39,8 @@ ModelSpec describe_dense(const ModelBuilder& build) {
 
 ModelSpec describe_moe(const ModelBuilder& build) {
   // A softmax over the chosen logits is the softmax over all of them, renormalised.
-  const ExpertOptions experts{.renormalize = true, .names = {kPublishedExperts, kRenamedExperts}};
+  const ExpertOptions experts{.renormalize = true,
+                              .names = {kPublishedExperts, kRenamedExperts, kExportedExperts}};
   return describe_with(build, [&](int layer) { return build.expert_ffn(layer, experts); });
 }
 

@@ -1,4 +1,4 @@
-#include "models/settings.h"
+#include "checkpoint/settings.h"
 
 #include <cmath>
 #include <limits>
@@ -95,6 +95,8 @@ bool Settings::is_set(const std::string& key) const {
   if (value->is_boolean()) return value->get<bool>();
   return value->is_number() ? value->get<double>() != 0 : !value->empty();
 }
+
+bool Settings::is_flag(const std::string& key) const { return has(key) && find(key)->is_boolean(); }
 
 bool Settings::flag(const std::string& key, bool fallback) const {
   const Json* value = find(key);

@@ -31,6 +31,7 @@ class Settings {
   bool has(const std::string& key) const { return find(key) != nullptr; }
   // Present, and not zero, false or empty.
   bool is_set(const std::string& key) const;
+  bool is_flag(const std::string& key) const;
 
   bool flag(const std::string& key, bool fallback = false) const;
   int integer(const std::string& key, int min, int max, std::optional<int> fallback = {}) const;

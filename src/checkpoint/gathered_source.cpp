@@ -1,0 +1,113 @@
+#include "checkpoint/gathered_source.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+
+namespace cleave {
+namespace {
+
+// However few rows of a transposed matrix are wanted, they take a read for every column or eight. So a
+// whole band is gathered at once, and kept for the rows that the same thread will ask for next.
+constexpr int64_t kBandBytes = 4 << 20;
+
+struct Band {
+  std::weak_ptr<const ByteSource> source;
+  int64_t first_row = 0;
+  std::vector<std::byte> bytes;
+};
+
+// One band for each thread. The sources own them together, so they are freed when loading is over.
+class Bands {
+ public:
+  static std::shared_ptr<Bands> shared() {
+    static std::mutex mutex;
+    static std::weak_ptr<Bands> current;
+    const std::scoped_lock lock(mutex);
+    std::shared_ptr<Bands> bands = current.lock();
+    if (!bands) current = bands = std::make_shared<Bands>();
+    return bands;
+  }
+
+  Band& of_this_thread() {
+    const std::scoped_lock lock(mutex_);
+    return bands_[std::this_thread::get_id()];
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::thread::id, Band> bands_;
+};
+
+class GatheredSource final : public ByteSource, public std::enable_shared_from_this<GatheredSource> {
+ public:
+  GatheredSource(std::string name, ScatteredMatrix matrix)
+      : name_(std::move(name)),
+        matrix_(std::move(matrix)),
+        row_bytes_(stored_bytes(matrix_.dtype, matrix_.cols)),
+        band_rows_(round_up<int64_t>(ceil_div(kBandBytes, row_bytes_), 32)),
+        bands_(matrix_.is_transposed() ? Bands::shared() : nullptr) {}
+
+  const std::string& name() const override { return name_; }
+  uint64_t size() const override { return matrix_.rows * row_bytes_; }
+
+  void read(uint64_t offset, std::span<std::byte> out) const override {
+    if (offset > size() || out.size() > size() - offset) fail("{}: a read goes past its end", name_);
+    std::vector<std::byte> one_row;
+    for (auto at = static_cast<int64_t>(offset); !out.empty();) {
+      const int64_t row = at / row_bytes_;
+      const int64_t whole_rows = std::min(band_rows_, std::ssize(out) / row_bytes_);
+      int64_t done = whole_rows * row_bytes_;
+      if (bands_) {
+        const Band& band = band_with(row);
+        done = copy_some(band.bytes, at - band.first_row * row_bytes_, out);
+      } else if (whole_rows > 0 && at % row_bytes_ == 0) {
+        matrix_.gather(row, whole_rows, out.data());
+      } else {
+        one_row.resize(row_bytes_);
+        matrix_.gather(row, 1, one_row.data());
+        done = copy_some(one_row, at % row_bytes_, out);
+      }
+      at += done;
+      out = out.subspan(done);
+    }
+  }
+
+ private:
+  static int64_t copy_some(const std::vector<std::byte>& bytes, int64_t first, std::span<std::byte> out) {
+    const int64_t count = std::min(std::ssize(bytes) - first, std::ssize(out));
+    std::copy_n(bytes.begin() + first, count, out.begin());
+    return count;
+  }
+
+  const Band& band_with(int64_t row) const {
+    Band& band = bands_->of_this_thread();
+    const int64_t first = row / band_rows_ * band_rows_;
+    if (band.source.lock().get() == this && band.first_row == first) return band;
+    const int64_t count = std::min(band_rows_, matrix_.rows - first);
+    band.source.reset();
+    band.bytes.resize(count * row_bytes_);
+    matrix_.gather(first, count, band.bytes.data());
+    band.source = weak_from_this();
+    band.first_row = first;
+    return band;
+  }
+
+  std::string name_;
+  ScatteredMatrix matrix_;
+  int64_t row_bytes_;
+  int64_t band_rows_;
+  std::shared_ptr<Bands> bands_;
+};
+
+}  // namespace
+
+std::shared_ptr<const ByteSource> gathered_source(std::string name, ScatteredMatrix matrix) {
+  return std::make_shared<GatheredSource>(std::move(name), std::move(matrix));
+}
+
+}  // namespace cleave
