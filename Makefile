@@ -61,7 +61,7 @@ e2e: build-tests
 
 test-arm:
 	@scripts/setup.sh arm
-	$(call compile,$(out)/arm,$(for_arm) -DCLEAVE_EMULATED_ARM=ON,device_tests)
+	$(call compile,$(out)/arm,--no-warn-unused-cli $(for_arm) -DCLEAVE_EMULATED_ARM=ON,device_tests)
 	ctest --test-dir $(out)/arm -j $(JOBS) --output-on-failure --no-tests=error -R 'emulated|namespace'
 
 clients: build

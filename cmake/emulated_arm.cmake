@@ -5,6 +5,8 @@ list(FILTER sources EXCLUDE REGEX "/(host|hwloc_topology|json|log|numa_nodes)\\.
 add_library(cleave_base STATIC ${sources} tests/device/emulated/one_node.cpp)
 target_include_directories(cleave_base PUBLIC src)
 target_compile_definitions(cleave_base PUBLIC FMT_HEADER_ONLY)
+# Optimising fmt in every file would take longer than it saves.
+target_compile_options(cleave_base PRIVATE -Og)
 add_subdirectory(src/plan)
 add_subdirectory(src/device)
 
@@ -16,6 +18,7 @@ add_library(GTest::gtest_main ALIAS gtest_main)
 
 enable_testing()
 add_subdirectory(tests/device)
+target_compile_options(device_harness PRIVATE -Og)
 target_sources(device_tests PRIVATE tests/device/emulated/kernel_choice_test.cpp)
 set_source_files_properties(tests/device/numa_test.cpp DIRECTORY tests/device PROPERTIES HEADER_FILE_ONLY ON)
 

@@ -79,7 +79,8 @@ std::unique_ptr<Device> make_device(const std::string& kernels, ThreadPool& pool
 }
 
 CeilingLoops ceiling_loops(const std::string& kernels) {
-  const std::vector<Backend> backends = vector_backends();
+  std::vector<Backend> backends = vector_backends();
+  std::erase_if(backends, [](const Backend& backend) { return !backend.runs_here; });
   if (backends.empty()) fail("this CPU runs none of the vector kernels, which measure the ceilings");
   const auto found = std::ranges::find(backends, choose_kernels(kernels), &Backend::name);
   return (found == backends.end() ? backends.front() : *found).kernels().ceilings;

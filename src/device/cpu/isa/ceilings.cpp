@@ -53,6 +53,19 @@ struct CodeSums {
   CLEAVE_INLINE static Floats finish(Ints sums) { return to_floats(Dot::finish(sums, splat_int(0))); }
 };
 
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+// As in pair_products.h.
+struct FastestCodeSums : CodeSums {
+  static constexpr int kPerLane = 8;
+
+  CLEAVE_INLINE static Ints add(Ints sums, Ints codes, const std::byte* input) {
+    return vmmlaq_s32(sums, load_as<int8x16_t>(input), vreinterpretq_s8_s32(codes));
+  }
+};
+#else
+using FastestCodeSums = CodeSums;
+#endif
+
 template <class Sums>
 double multiply_add(const std::byte* operands, int passes, float* sum) {
   decltype(Sums::start()) sums[kRows * kColumns];
@@ -75,7 +88,8 @@ double multiply_add(const std::byte* operands, int passes, float* sum) {
 
 void add_ceilings(Kernels& kernels) {
   kernels.ceilings = {
-      read, {multiply_add<CodeSums>, multiply_add<FloatSums<Bf16Steps>>, multiply_add<FloatSums<F32Steps>>}};
+      read,
+      {multiply_add<FastestCodeSums>, multiply_add<FloatSums<Bf16Steps>>, multiply_add<FloatSums<F32Steps>>}};
 }
 
 }  // namespace cleave::cpu::CLEAVE_ISA

@@ -13,7 +13,7 @@ struct F32Steps {
 
   CLEAVE_INLINE static Floats part(const std::byte* at, int /*part*/) { return load(at); }
   CLEAVE_INLINE static Floats add(Floats sums, Floats weights, Floats input) {
-    return fma(weights, input, sums);
+    return fma_splat(weights, input, sums);
   }
 
   CLEAVE_INLINE static void store_input(std::byte* at, Floats low, Floats high) {

@@ -10,7 +10,9 @@ namespace cleave::cpu::CLEAVE_ISA {
 
 // The low or the high half of each, side by side.
 CLEAVE_INLINE Floats join_halves(Floats a, Floats b, bool high) {
-  return high ? __builtin_shufflevector(a, b, 2, 3, 6, 7) : __builtin_shufflevector(a, b, 0, 1, 4, 5);
+  const float64x2_t first = vreinterpretq_f64_f32(a);
+  const float64x2_t second = vreinterpretq_f64_f32(b);
+  return vreinterpretq_f32_f64(high ? vzip2q_f64(first, second) : vzip1q_f64(first, second));
 }
 
 // As Expansion, but the codes are signed, and the two vectors of two quads become one for rows 0 and 1 and

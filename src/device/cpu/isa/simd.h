@@ -33,7 +33,10 @@ CLEAVE_INLINE Ints splat_word(const void* at) {
   return splat_int(word);
 }
 
-#if !defined(CLEAVE_QUADS_BY_LANE)
+#if !defined(CLEAVE_OPERANDS_BY_LANE)
+// All the lanes of `same` are equal.
+CLEAVE_INLINE Floats fma_splat(Floats a, Floats same, Floats c) { return fma(a, same, c); }
+
 // Four activations, as CodeDot takes them.
 CLEAVE_INLINE Ints input_quad(const int8_t* codes, int quad) { return splat_word(codes + 4 * quad); }
 #endif

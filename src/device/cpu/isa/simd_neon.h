@@ -101,9 +101,16 @@ CLEAVE_INLINE void store_int8(void* at, Floats x) {
   __builtin_memcpy(at, &bytes, sizeof bytes);
 }
 
-// A dot product takes its quad from any lane of a register, so one load serves four quads.
-#define CLEAVE_QUADS_BY_LANE
+// Products take one operand from any lane of a register, which saves broadcasting it.
+#define CLEAVE_OPERANDS_BY_LANE
 
+CLEAVE_INLINE Floats fma_splat(Floats a, Floats same, Floats c) {
+  // GCC 12 keeps the broadcast for the intrinsic, if it has several uses.
+  asm("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(c) : "w"(a), "w"(same[0]));
+  return c;
+}
+
+// One load serves four quads.
 struct InputQuad {
   int8x16_t four;
   int lane;
@@ -147,6 +154,11 @@ struct CodeDot {
     if (input.lane == 1) return dot_by_lane<1>(sums, codes, input.four);
     if (input.lane == 2) return dot_by_lane<2>(sums, codes, input.four);
     return dot_by_lane<3>(sums, codes, input.four);
+  }
+
+  // All the lanes of `inputs` are equal.
+  CLEAVE_INLINE static Ints add(Ints sums, Codes codes, Ints inputs) {
+    return dot_by_lane<0>(sums, codes, vreinterpretq_s8_s32(inputs));
   }
 
   CLEAVE_INLINE static Ints finish(Ints sums, Ints /*centring*/) { return sums; }
