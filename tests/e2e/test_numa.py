@@ -1,13 +1,15 @@
 """Servers on NUMA nodes that hwloc makes up."""
 
+import contextlib
 import os
 from pathlib import Path
 
 import pytest
 import torch
-from cluster import answers, split, workers
 from server import serve, wait_until
 from tiny_models import random_prompt, write_checkpoint
+
+from cluster import answers, split, workers
 
 PROMPTS = [random_prompt(300), random_prompt(40, 1)]
 
@@ -24,7 +26,11 @@ def expected(model):
 
 
 def affinities(pid):
-    return {frozenset(os.sched_getaffinity(int(task.name))) for task in Path(f"/proc/{pid}/task").iterdir()}
+    found = set()
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(ProcessLookupError):
+            found.add(frozenset(os.sched_getaffinity(int(task.name))))
+    return found
 
 
 def test_the_same_bits_whole_and_split(model, expected):
