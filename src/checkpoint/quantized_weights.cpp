@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "base/error.h"
 #include "checkpoint/gathered_source.h"
@@ -262,12 +263,20 @@ DType smallest_type(const ScatteredMatrix& matrix) {
   return matrix.scales.type == ScaleType::f16 ? DType::Q4_0 : DType::INT4_BF16;
 }
 
-// The shape of the values that a tensor of codes stands for, rounded up to whole bytes and words.
-Shape unpacked_shape(const TensorEntry& codes, QuantMethod method) {
+// The shape of the values that a tensor of codes stands for. Where no other tensor shows how full the last
+// byte or word of a row is, it counts as full, which makes no more blocks.
+Shape unpacked_shape(const TensorTable& tensors, const WeightTensors& names, const TensorEntry& codes,
+                     QuantMethod method) {
+  const auto length = [&](const std::string& name, int64_t fallback) {
+    const auto found = tensors.find(name);
+    return found == tensors.end() || found->second.shape.empty() ? fallback : found->second.shape.back();
+  };
   Shape shape = codes.shape;
-  if (method >= QuantMethod::awq) std::swap(shape.back(), shape.end()[-2]);
-  const int64_t values = codes.type_name == "I32" ? 8 : codes.type_name == "F8_E4M3" ? 1 : 2;
-  (method == QuantMethod::awq ? shape.end()[-2] : shape.back()) *= values;
+  int64_t& rows = shape.end()[-2];
+  int64_t& cols = shape.back();
+  if (method >= QuantMethod::awq) cols = std::exchange(rows, length(names.scales, cols));
+  if (method != QuantMethod::awq && codes.type_name != "F8_E4M3") cols *= codes.type_name == "I32" ? 8 : 2;
+  cols = length(names.g_idx, length(names.weight_g_idx, cols));
   return shape;
 }
 
@@ -316,7 +325,7 @@ uint64_t QuantizedWeights::total_bytes() const {
     const bool has_scales = tensors_.contains(names.scale) || tensors_.contains(names.scale_inv) ||
                             tensors_.contains(names.scales);
     if (!has_scales || !holds_codes(tensor) || tensor.shape.size() < 2 || tensor.bytes == 0) continue;
-    const Shape shape = unpacked_shape(tensor, quantization_->method);
+    const Shape shape = unpacked_shape(tensors_, names, tensor, quantization_->method);
     const std::optional<StoredTensor> first = find({shape.end()[-2], shape.back()}, {names.plain, shape});
     if (!first) continue;
     total += product(shape) / first->cols * first->row_bytes();

@@ -33,18 +33,41 @@ inline std::string counting_floats(const std::vector<int64_t>& shape, float& nex
 
 inline std::string with_length(std::string_view text) { return bytes_of<uint64_t>(text.size()).append(text); }
 
-// Its values count up from 1, through the tensors in the order of their names.
-inline std::string safetensors_file(const Shapes& tensors) {
+struct RawTensor {
+  std::string type;
+  std::vector<int64_t> shape;
+  std::string bytes;
+};
+
+using RawTensors = std::map<std::string, RawTensor>;
+
+inline RawTensor blank(const std::string& type, const std::vector<int64_t>& shape) {
+  int64_t bytes = type.ends_with("32") ? 4 : type.ends_with("16") ? 2 : 1;
+  for (const int64_t size : shape) bytes *= size;
+  return {type, shape, std::string(bytes, '\0')};
+}
+
+// Their values count up from 1, through the tensors in the order of their names.
+inline RawTensors counting_tensors(const Shapes& shapes) {
+  RawTensors tensors;
+  float next = 1;
+  for (const auto& [name, shape] : shapes) tensors[name] = {"F32", shape, counting_floats(shape, next)};
+  return tensors;
+}
+
+inline std::string raw_safetensors_file(const RawTensors& tensors) {
   std::string header = R"({"__metadata__":{"format":"pt"})";
   std::string data;
-  float next = 1;
-  for (const auto& [name, shape] : tensors) {
-    const size_t start = data.size();
-    data += counting_floats(shape, next);
-    header += fmt::format(R"(,"{}":{{"dtype":"F32","shape":[{}],"data_offsets":[{},{}]}})", name,
-                          fmt::join(shape, ","), start, data.size());
+  for (const auto& [name, tensor] : tensors) {
+    header += fmt::format(R"(,"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", name, tensor.type,
+                          fmt::join(tensor.shape, ","), data.size(), data.size() + tensor.bytes.size());
+    data += tensor.bytes;
   }
   return with_length(header + "}") + data;
+}
+
+inline std::string safetensors_file(const Shapes& shapes) {
+  return raw_safetensors_file(counting_tensors(shapes));
 }
 
 namespace gguf {

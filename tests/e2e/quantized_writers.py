@@ -34,7 +34,7 @@ def write_tensors(folder, tensors):
 
 
 def rewrite(folder, convert, pattern=PROJECTIONS):
-    """`convert` takes a matching matrix's name and values, and returns its new tensors and what they stand for."""
+    """`convert` takes a matching matrix's name and values, and returns its new tensors and their values."""
     stored, expected = {}, read_tensors(folder)
     for name, weight in expected.items():
         if weight.dim() > 1 and re.match(pattern, name):
@@ -84,7 +84,7 @@ def make_scheme(**fields):
 
 
 def write_compressed_tensors(folder, groups):
-    """`groups` maps a pattern of modules' names to the fields of their scheme; the first that matches counts."""
+    """`groups` maps patterns of modules' names to the fields of their scheme. The first match counts."""
     schemes = {
         f"group_{index}": make_scheme(targets=[f"re:{pattern}"], **fields)
         for index, (pattern, fields) in enumerate(groups.items())
@@ -130,7 +130,9 @@ def write_fp8(folder, **settings):
 def round_to_groups(weight, group_of_column, symmetric):
     """Codes from 0 to 15, and a zero point and a scale for each row of each group."""
     groups = [weight.float()[:, group_of_column == group] for group in group_of_column.unique()]
-    high = torch.stack([group.abs().amax(1) if symmetric else group.amax(1) for group in groups], 1).clamp(min=0)
+    high = torch.stack([group.abs().amax(1) if symmetric else group.amax(1) for group in groups], 1).clamp(
+        min=0
+    )
     low = -high if symmetric else torch.stack([group.amin(1) for group in groups], 1).clamp(max=0)
     scales = ((high - low) / 15).clamp(min=1e-5).to(weight.dtype)
     zeros = torch.full_like(low, 8) if symmetric else (-low / scales).round().clamp(0, 15)
@@ -149,8 +151,14 @@ def column_groups(cols, group_size, shuffle=False):
 
 
 def write_awq(folder, group_size):
-    """AutoAWQ needs a GPU's libraries, so the values are those that compressed-tensors reads from its format."""
-    config = {"quant_method": "awq", "bits": 4, "group_size": group_size, "zero_point": True, "version": "gemm"}
+    """AutoAWQ needs a GPU's libraries, so the values are as compressed-tensors reads the format."""
+    config = {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": group_size,
+        "zero_point": True,
+        "version": "gemm",
+    }
     scheme = make_scheme(targets=[], weights={"num_bits": 4, "symmetric": False, "group_size": group_size})
 
     def interleaved(codes):
@@ -159,7 +167,9 @@ def write_awq(folder, group_size):
     def convert(name, weight):
         codes, zeros, scales = round_to_groups(weight, column_groups(weight.shape[1], group_size), False)
         parts = {"qweight": interleaved(codes), "qzeros": interleaved(zeros), "scales": scales.T}
-        converted = AutoAWQConverter.from_autoawq_config(config).process({f"m.{k}": v for k, v in parts.items()})
+        converted = AutoAWQConverter.from_autoawq_config(config).process(
+            {f"m.{k}": v for k, v in parts.items()}
+        )
         state = {key.removeprefix("m."): part for key, part in converted.items()}
         values = BaseCompressor.get_value_from_registry(scheme.format).decompress(state, scheme)["weight"]
         return {name.removesuffix("weight") + key: part for key, part in parts.items()}, values
@@ -170,7 +180,7 @@ def write_awq(folder, group_size):
 
 
 def write_gptq(folder, group_size, sym=False, desc_act=False, checkpoint_format="gptq", pattern=PROJECTIONS):
-    """No package of GPTQ's installs without a GPU's libraries, so the values are those that were packed."""
+    """GPTQ's packages are too heavy to install for this, so the values are those that were packed."""
     torch.manual_seed(0)
 
     def convert(name, weight):

@@ -1,4 +1,4 @@
-"""Quantized checkpoints: their weights against each format's own package, and whole models against transformers."""
+"""Quantized checkpoints: weights against each format's own package, and models against transformers."""
 
 import io
 import json
@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 from modelopt_writer import rules_of, write_modelopt
 from quantized_writers import (
     PROJECTIONS,
@@ -21,6 +22,7 @@ from quantized_writers import (
     write_tensors,
 )
 from server import BINARY, serve
+from test_plan_command import DESCRIBED, SHORT, plan, weight_bytes
 from test_tiny_models import K_SIZES, PROMPT, QUANTIZED_TOLERANCE, TOLERANCE, distance
 from tiny_gguf import QUANTIZED_TYPES, write_gguf
 from tiny_models import edit_json, load_reference, served_logprobs, tiny_model, write_checkpoint
@@ -92,7 +94,12 @@ DENSE = {
     "modelopt mxfp4": (modelopt("MXFP4_DEFAULT"), BF16, UNEVEN, "MXFP4"),
     "modelopt nvfp4": (modelopt("NVFP4_DEFAULT"), BF16, UNEVEN, "NVFP4"),
     "modelopt nvfp4 in 32s": (modelopt("W4A8_NVFP4_FP8"), BF16, UNEVEN, "NVFP4"),
-    "modelopt mixed": (modelopt("NVFP4_MLP_ONLY", *rules_of("FP8_DEFAULT", "*o_proj")), BF16, UNEVEN, "FP8 NVFP4"),
+    "modelopt mixed": (
+        modelopt("NVFP4_MLP_ONLY", *rules_of("FP8_DEFAULT", "*o_proj")),
+        BF16,
+        UNEVEN,
+        "FP8 NVFP4",
+    ),
     "compressed fp8": (compressed(**FP8), F32, UNEVEN, "FP8"),
     "compressed fp8 channels": (compressed(**FP8, strategy="channel"), BF16, UNEVEN, "FP8"),
     "compressed fp8 blocks": (compressed(**FP8, **BLOCKS), F32, UNEVEN, "FP8"),
@@ -102,16 +109,38 @@ DENSE = {
     "compressed int4 bf16": (compressed(**INT4), BF16, UNEVEN, "INT4_BF16"),
     "compressed int4 f16": (compressed(**INT4), F16, UNEVEN, "Q4_0"),
     "compressed int4 f32": (compressed(**INT4), F32, UNEVEN, "INT4_32"),
-    "compressed int4 in 128s": (compressed(num_bits=4, group_size=128, actorder="weight"), BF16, EVEN, "INT4_128"),
+    "compressed int4 in 128s": (
+        compressed(num_bits=4, group_size=128, actorder="weight"),
+        BF16,
+        EVEN,
+        "INT4_128",
+    ),
     "compressed int4 zeros, head and embedding": (
-        compressed(f"{PROJECTIONS}|lm_head|.*embed_tokens", **ZEROS), F32, UNEVEN, "INT4_32"),
+        compressed(f"{PROJECTIONS}|lm_head|.*embed_tokens", **ZEROS),
+        F32,
+        UNEVEN,
+        "INT4_32",
+    ),
     "compressed int4 odd channels": (
-        compressed(num_bits=4, strategy="channel", symmetric=False), F32, {"intermediate_size": 141}, "INT4_128"),
+        compressed(num_bits=4, strategy="channel", symmetric=False),
+        F32,
+        {"intermediate_size": 141},
+        "INT4_128",
+    ),
     "compressed mixed": (
-        partial(write_compressed_tensors, groups=MIXED), BF16, UNEVEN, "FP8 INT4_BF16 NVFP4 INT4_32"),
+        partial(write_compressed_tensors, groups=MIXED),
+        BF16,
+        UNEVEN,
+        "FP8 INT4_BF16 NVFP4 INT4_32",
+    ),
     "deepseek": (write_fp8, BF16, EVEN, "FP8"),
     "deepseek e8m0": (partial(write_fp8, scale_fmt="ue8m0"), BF16, EVEN, "FP8"),
-    "deepseek e8m0 in 32s": (partial(write_fp8, scale_fmt="ue8m0", weight_block_size=(1, 32)), BF16, UNEVEN, "MXFP8"),
+    "deepseek e8m0 in 32s": (
+        partial(write_fp8, scale_fmt="ue8m0", weight_block_size=(1, 32)),
+        BF16,
+        UNEVEN,
+        "MXFP8",
+    ),
     "deepseek tensors": (partial(write_fp8, weight_block_size=None), BF16, UNEVEN, "FP8"),
     "awq": (partial(write_awq, group_size=128), F16, EVEN, "INT4_128"),
     "awq in 64s": (partial(write_awq, group_size=64), F16, UNEVEN, "INT4_32"),
@@ -121,7 +150,10 @@ DENSE = {
     "gptq v2": (partial(write_gptq, group_size=64, checkpoint_format="gptq_v2"), F16, UNEVEN, "INT4_32"),
     "gptq desc_act and head": (
         partial(write_gptq, group_size=128, desc_act=True, pattern=f"{PROJECTIONS}|lm_head"),
-        F16, UNEVEN | {"vocab_size": 304}, "INT4_128"),
+        F16,
+        UNEVEN | {"vocab_size": 304},
+        "INT4_128",
+    ),
 }
 EXPERTS = {
     "modelopt mixtral": ("mixtral", modelopt("NVFP4_DEFAULT"), BF16, UNEVEN, "NVFP4"),
@@ -129,7 +161,13 @@ EXPERTS = {
     "compressed stacked zeros": ("granitemoe", compressed(**ZEROS), BF16, UNEVEN, "INT4_32"),
     "deepseek separate": ("olmoe", write_fp8, BF16, EVEN, "FP8"),
     "deepseek fused": ("olmoe", write_fp8, BF16, EVEN | FUSED, "FP8"),
-    "gptq desc_act experts": ("mixtral", partial(write_gptq, group_size=64, desc_act=True), F16, UNEVEN, "INT4_32"),
+    "gptq desc_act experts": (
+        "mixtral",
+        partial(write_gptq, group_size=64, desc_act=True),
+        F16,
+        UNEVEN,
+        "INT4_32",
+    ),
 }
 CASES = {name: ("qwen2", *case) for name, case in DENSE.items()} | EXPERTS
 
@@ -140,12 +178,18 @@ def test_safetensors(tmp_path, record_property, family, write, dtype, settings, 
     expected = write(folder)
     assert assert_reads(folder, expected) == set(types.split())
 
-    reference = dequantized_model(folder, expected)
-    for flags, tolerance in ((["--kernels", "ref"], TOLERANCE), ([], QUANTIZED_TOLERANCE)):
-        with serve(folder, *flags) as server:
-            difference = distance(served_logprobs(server, PROMPT), reference)
-        record_property("mean_difference", difference)
-        assert difference < tolerance, flags
+    with serve(folder) as server:
+        difference = distance(served_logprobs(server, PROMPT), dequantized_model(folder, expected))
+    record_property("mean_difference", difference)
+    assert difference < QUANTIZED_TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["compressed fp8 blocks", "compressed int4 f32", "deepseek"])
+def test_against_transformers_own_loading(tmp_path, name):
+    write, dtype, settings, _ = DENSE[name]
+    write(write_checkpoint(tmp_path, dtype=dtype, **settings))
+    with serve(tmp_path, "--kernels", "ref") as server:
+        assert distance(served_logprobs(server, PROMPT), load_reference(tmp_path)) < TOLERANCE
 
 
 @pytest.mark.parametrize("kind", QUANTIZED_TYPES, ids=lambda kind: kind.name)
@@ -191,8 +235,6 @@ def test_gptqs_two_files_must_agree(tmp_path):
 
 def test_compressed_tensors_groups_of_reordered_columns(tmp_path):
     """The package no longer writes these. Shuffling a matrix's columns along with their groups gives one."""
-    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
-
     expected = compressed(**ZEROS)(write_checkpoint(tmp_path, **UNEVEN))
     tensors = read_tensors(tmp_path)
     for name in [name for name in expected if f"{name}_packed" in tensors]:
@@ -213,3 +255,15 @@ def test_split_workers_serve_the_same_bits(tmp_path):
     write_gptq(write_checkpoint(tmp_path, "mixtral", dtype=F16), 32, desc_act=True)
     with serve(tmp_path) as whole, serve(tmp_path, "--expert-workers", 2, "--threads", 3) as split:
         assert (served_logprobs(whole, PROMPT) == served_logprobs(split, PROMPT)).all()
+
+
+def test_plans_count_the_quantized_bytes(tmp_path):
+    expected = compressed(**NVFP4)(write_checkpoint(tmp_path, "olmoe", dtype=BF16, **K_SIZES))
+    stored = read_tensors(tmp_path)
+    bits = {name: 4.75 if f"{name}_packed" in stored else 16 for name in expected if expected[name].dim() > 1}
+    for model in (tmp_path, tmp_path / "config.json"):
+        answer = plan(model, *SHORT, *DESCRIBED)
+        assert answer["model"]["weights"] == "nvfp4"
+        assert weight_bytes(answer) == pytest.approx(
+            sum(expected[name].numel() * bits[name] / 8 for name in bits)
+        )

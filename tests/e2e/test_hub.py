@@ -96,6 +96,21 @@ def test_downloads_only_what_is_needed_and_only_once(hub, shards):
     assert hub.downloaded() == sorted(needed)
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "supported"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A16_AWQ"}}, {"quant_algo": "NVFP4"}),
+        ("quantize_config.json", {"bits": 3}, {"bits": 4}),
+    ],
+)
+def test_quantization_beside_the_configuration_is_checked_before_the_weights(hub, name, settings, supported):
+    hub.files[name] = json.dumps(settings).encode()
+    assert name in fails()
+    assert WEIGHTS not in hub.downloaded()
+    hub.files[name] = json.dumps(supported).encode()
+    works()
+
+
 GGUFS = [
     "tiny-BF16.gguf",
     "tiny-F16.gguf",

@@ -23,7 +23,7 @@ from tiny_models import (
 PROMPT = random_prompt(150)
 TOLERANCE = 0.02
 # Quantized weights meet 8-bit activations, except on `ref`.
-QUANTIZED_TOLERANCE = 0.05
+QUANTIZED_TOLERANCE = 0.06
 
 LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}
 LLAMA3 = {

@@ -31,6 +31,7 @@ inline void load_or_refuse(const std::function<std::unique_ptr<Checkpoint>()>& o
     checkpoint = open();
     model = describe_model(*checkpoint);
     generation_defaults(*checkpoint);
+    checkpoint->weight_bytes();
   } catch (const Error&) {
     return;
   }

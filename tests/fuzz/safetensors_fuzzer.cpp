@@ -3,9 +3,14 @@
 // An input is config.json, a newline, and model.safetensors.
 
 extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max_size, unsigned seed) {
-  static const std::string valid =
-      std::string(cleave::kSmallestConfig) + '\n' + cleave::safetensors_file(cleave::smallest_tensors());
-  return cleave::mutate_from(valid, data, size, max_size, seed);
+  static const std::vector<std::string> valid = [] {
+    std::vector<std::string> inputs{std::string(cleave::kSmallestConfig) + '\n' +
+                                    cleave::safetensors_file(cleave::smallest_tensors())};
+    for (const auto& [method, model] : cleave::smallest_quantized())
+      inputs.push_back(model.config() + '\n' + model.file());
+    return inputs;
+  }();
+  return cleave::mutate_from(valid[seed / 16 % valid.size()], data, size, max_size, seed);
 }
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

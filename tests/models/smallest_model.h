@@ -25,6 +25,52 @@ inline Shapes smallest_tensors() {
   return shapes;
 }
 
+struct SmallestQuantized {
+  std::string_view settings;
+  RawTensors parts;  // of the queries' projection
+
+  std::string config() const {
+    return fmt::format(R"({{"quantization_config":{},{})", settings, kSmallestConfig.substr(1));
+  }
+
+  std::string file() const {
+    constexpr std::string_view kModule = "model.layers.0.self_attn.q_proj.";
+    RawTensors tensors = counting_tensors(smallest_tensors());
+    tensors.erase(fmt::format("{}weight", kModule));
+    for (const auto& [name, part] : parts) tensors[fmt::format("{}{}", kModule, name)] = part;
+    return raw_safetensors_file(tensors);
+  }
+};
+
+// By method, with one matrix quantized.
+inline std::map<std::string, SmallestQuantized> smallest_quantized() {
+  return {
+      {"modelopt",
+       {R"({"quant_algo":"NVFP4"})",
+        {{"weight", blank("U8", {4, 2})},
+         {"weight_scale", blank("F8_E4M3", {4, 1})},
+         {"weight_scale_2", blank("F32", {})}}}},
+      {"compressed-tensors",
+       {R"({"quant_method":"compressed-tensors","config_groups":{"a":{"weights":{"num_bits":4,"group_size":32,"symmetric":false}}}})",
+        {{"weight_packed", blank("I32", {4, 1})},
+         {"weight_scale", blank("BF16", {4, 1})},
+         {"weight_zero_point", blank("I32", {1, 1})}}}},
+      {"fp8",
+       {R"({"quant_method":"fp8","weight_block_size":[2,128]})",
+        {{"weight", blank("F8_E4M3", {4, 4})}, {"weight_scale_inv", blank("F32", {2, 1})}}}},
+      {"awq",
+       {R"({"quant_method":"awq","version":"GEMM"})",
+        {{"qweight", blank("I32", {4, 1})},
+         {"scales", blank("F16", {1, 4})},
+         {"qzeros", blank("I32", {1, 1})}}}},
+      {"gptq",
+       {R"({"quant_method":"gptq","group_size":32,"desc_act":true})",
+        {{"qweight", blank("I32", {1, 4})},
+         {"scales", blank("F16", {1, 4})},
+         {"qzeros", blank("I32", {1, 1})},
+         {"g_idx", blank("I32", {4})}}}}};
+}
+
 inline gguf::File smallest_gguf() {
   gguf::File file{.metadata = {{"general.architecture", gguf::text("llama")},
                                {"llama.block_count", gguf::u32(1)},

@@ -5,12 +5,15 @@
 #include <functional>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/error.h"
 #include "base/strings.h"
 #include "blocks/mixer.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/model_files.h"
+#include "checkpoint/quantization.h"
+#include "checkpoint/safetensors.h"
 #include "checkpoint/settings.h"
 #include "models/describe.h"
 
@@ -85,6 +88,24 @@ ModelShape shape_of(const ModelSpec& model, DType dtype) {
   return shape;
 }
 
+// A configuration does not say plainly which modules it covers. So all projections and experts count in its
+// largest format, and the embedding, the head and the routers as they were.
+ModelShape shape_of_quantized(const ModelSpec& model, const std::vector<WeightFormat>& formats,
+                              DType original) {
+  const auto bytes = [](const WeightFormat& format) { return value_bytes(gathered_type(format)); };
+  const DType dtype = gathered_type(std::ranges::max(formats, {}, bytes));
+  std::set<const Weight*> left_out{&model.embedding};
+  if (model.head) left_out.insert(&*model.head);
+  for (const LayerSpec& layer : model.layers) {
+    if (layer.ffn.router) left_out.insert(&layer.ffn.router->weight);
+  }
+  ModelShape shape = measure_spec(model, [&](const Weight& weight) {
+    return value_bytes(left_out.contains(&weight) ? original : dtype);
+  });
+  shape.dtype = dtype;
+  return shape;
+}
+
 ModelShape shape_of_config(const Json& config, const Precision& precision) {
   const ModelSpec model = with_cache_format(describe_config(config), precision.cache);
   if (precision.weights) return shape_of(model, *precision.weights);
@@ -94,12 +115,19 @@ ModelShape shape_of_config(const Json& config, const Precision& precision) {
       {"bfloat16", DType::BF16}, {"float16", DType::F16}, {"float32", DType::F32}};
   const auto found = formats.find(settings.text(key, "bfloat16"));
   if (found == formats.end()) settings.reject(key, "that format is unknown; choose one with --weights");
-  return shape_of(model, found->second);
+  const std::optional<Quantization> quantization = read_quantization(settings);
+  if (!quantization || quantization->formats.empty()) return shape_of(model, found->second);
+  return shape_of_quantized(model, quantization->formats, found->second);
 }
 
 bool is_gguf(const fs::path& path) {
   if (fs::is_directory(path)) return !is_listed(path / "config.json");
   return lowercase(path.extension().string()) != ".json";
+}
+
+bool holds_quantized_weights(const fs::path& path) {
+  return fs::is_directory(path) && holds_safetensors(path) &&
+         read_quantization({"config.json", read_model_config(path)}).has_value();
 }
 
 }  // namespace
@@ -122,13 +150,13 @@ ModelShape read_model_shape(const std::string& model, const Precision& precision
   } catch (const Previewed& previewed) {
     return previewed.shape;
   }
-  if (is_gguf(path)) {
+  if (is_gguf(path) || holds_quantized_weights(path)) {
     const std::unique_ptr<Checkpoint> checkpoint = open_checkpoint(path);
     const ModelSpec spec = with_cache_format(describe_model(*checkpoint), precision.cache);
     return precision.weights ? shape_of(spec, *precision.weights) : shape_as_stored(spec, *checkpoint);
   }
-  if (fs::is_directory(path)) path /= "config.json";
-  return shape_of_config(parse_json_object(read_side_file(path), path.string()), precision);
+  return shape_of_config(fs::is_directory(path) ? read_model_config(path) : read_json_object(path),
+                         precision);
 }
 
 }  // namespace cleave::planner
