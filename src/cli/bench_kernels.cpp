@@ -5,6 +5,7 @@
 #include "cli/command.h"
 #include "cli/tune/report.h"
 #include "cli/tune/setup_flags.h"
+#include "tune/saved_tuning.h"
 
 namespace cleave {
 namespace {
@@ -20,12 +21,11 @@ class BenchKernelsCommand final : public Command {
   }
 
   int run() override {
-    const tune::Setup setup = setup_flags_.open(1);
+    const tune::Setup setup = setup_flags_.open();
     const tune::Conditions conditions = tune::conditions_of(setup);
-    const Tuning tuning;
+    const Tuning tuning = tune::find_record(setup_flags_.tuning(), conditions).tuning();
     const tune::Profile profile = tune::take_profile(setup, tuning, seconds_.value_or(2));
-    fmt::print("{}", json_ ? tune::profile_json(conditions, tuning, profile)
-                           : tune::profile_table(conditions, profile));
+    fmt::print("{}", (json_ ? tune::profile_json : tune::profile_table)(conditions, tuning, profile));
     return EXIT_SUCCESS;
   }
 

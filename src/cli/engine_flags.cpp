@@ -51,6 +51,17 @@ Flag threads_flag(std::optional<int>& target) {
                       kMaxThreads);
 }
 
+Flag tuning_flag(std::string& target) {
+  return {"--tuning", "A file of `cleave tune`; auto looks in the user's cache folder", "auto|off|FILE",
+          [&target](const std::string& value) {
+            if (value.empty()) fail("the value is empty");
+            const std::string word = lowercase(value);
+            // Workers may have another working directory.
+            target = word == "auto" || word == "off" ? word : std::filesystem::absolute(value).string();
+          },
+          target};
+}
+
 Flag log_level_flag(std::string& target) {
   const std::vector<std::string> names{"debug", "info", "warning", "error"};
   Flag flag = choice_flag("--log-level", "The least severe messages to print", target, names);
@@ -80,6 +91,7 @@ std::vector<Flag> EngineFlags::flags() {
       choice_flag("--kernels", "Instruction set; auto is the best that this CPU has", options_.kernels,
                   kernel_choices()),
       threads_flag(options_.threads),
+      tuning_flag(options_.tuning),
       log_level_flag(log_level_),
   };
 }

@@ -17,13 +17,14 @@ class EngineFlags {
   EngineOptions options() const;
 
  private:
-  EngineOptions options_;
+  EngineOptions options_{.tuning = "auto"};
   std::string device_ = "auto";
   std::string log_level_ = "info";
 };
 
 Flag kv_cache_dtype_flag(CacheFormat& target);
 Flag threads_flag(std::optional<int>& target);
+Flag tuning_flag(std::string& target);
 Flag log_level_flag(std::string& target);
 
 }  // namespace cleave

@@ -35,6 +35,12 @@ std::vector<Listed> list_commands() {
   commands.push_back({"bench", "Show where a step's time goes, against this machine's ceilings",
                       make_bench_kernels_command(), "--kernels"});
   commands.push_back({"plan", "Predict whether and how to split a model", make_plan_command()});
+  commands.push_back({"tune", "Tune the kernels for a model and this CPU; with --gate, judge one change",
+                      make_tune_command()});
+  commands.push_back(
+      {"tune", "Judge a build or a tuning against another", make_tune_gate_command(), "--gate"});
+  commands.push_back(
+      {"tune", "Be one side of a gate, which starts it", make_tune_contestant_command(), "--contestant"});
   return commands;
 }
 

@@ -13,6 +13,7 @@
 #include "cli/split_flags.h"
 #include "cluster/member/join.h"
 #include "models/describe.h"
+#include "tune/saved_tuning.h"
 
 namespace cleave {
 namespace {
@@ -31,6 +32,7 @@ class WorkerCommand final : public Command {
                      0),
         size_flag("--memory", "For weights and cache, as 16G; by default nine tenths of what is available",
                   options_.memory_bytes),
+        tuning_flag(tuning_),
         log_level_flag(log_level_),
     };
     for (Flag& flag : secret_flags(secret_)) flags.push_back(std::move(flag));
@@ -49,6 +51,7 @@ class WorkerCommand final : public Command {
           locate_model(model_.empty() ? servers_model : model_, {[](const ModelPreview&) {}, DownloadBar()}));
       return ModelParts(describe_model(*checkpoint), checkpoint, precision);
     };
+    options_.find_tuning = std::bind_front(tune::find_tuning, tuning_);
     for (std::string last_cause;;) {
       try {
         join_and_work(connect_channel(address_, secret_), options_);
@@ -65,6 +68,7 @@ class WorkerCommand final : public Command {
  private:
   std::string address_, model_, secret_;
   std::string role_ = "expert";
+  std::string tuning_ = "auto";
   std::string log_level_ = "info";
   std::optional<int> thread_offset_;
   JoinOptions options_{.name = "joined"};

@@ -22,6 +22,7 @@ struct EngineOptions {
   std::optional<int> threads;
   std::string kernels = "auto";
   Precision precision;
+  std::string tuning = "off";  // a file, or "auto" for what `cleave tune` saved in the user's cache folder
   std::optional<int> max_model_len;
   int max_num_seqs = 256;                   // sequences in one step
   int max_num_batched_tokens = 512;         // tokens in one step

@@ -12,6 +12,7 @@
 #include "engine/engine_parts.h"
 #include "engine/split.h"
 #include "models/describe.h"
+#include "tune/saved_tuning.h"
 
 namespace cleave {
 namespace {
@@ -49,15 +50,17 @@ std::vector<TokenId> end_tokens(std::vector<TokenId> tokens, const Tokenizer& to
 }
 
 // Completes `info`, whose context is the one wanted until then.
-std::unique_ptr<Runner> start_whole(const EngineOptions& options, const Checkpoint& checkpoint,
-                                    const ModelSpec& model, ModelInfo& info) {
+std::unique_ptr<Runner> start_whole(const EngineOptions& options, const ModelParts& parts, ModelInfo& info) {
+  const ModelSpec& model = parts.model();
   const uint64_t activations = step_bytes(model, options.max_num_batched_tokens);
   info.kv_cache_bytes =
       cache_budget(options, memory_left(info.weight_bytes, activations, available_memory()));
   const StateSpec state = state_of(model);
   info.max_model_len = fitting_context(options, info.max_model_len, state, info.kv_cache_bytes);
+  const Tuning tuning = tune::find_tuning(options.tuning, parts, info.kernels, info.threads);
   return start_local_runner(
-      load_worker(model, checkpoint, {.threads = info.threads, .kernels = info.kernels}),
+      load_worker(model, parts.checkpoint(),
+                  {.threads = info.threads, .kernels = info.kernels, .tuning = tuning}),
       {state, info.kv_cache_bytes, options.max_num_seqs, options.max_num_batched_tokens},
       {.id = 1,
        .name = "server",
@@ -87,7 +90,7 @@ EngineParts load_parts(const EngineOptions& options) {
     parts.chat_template = load_chat_template(*checkpoint, parts.tokenizer, options.chat_template);
   });
   parts.runner = options.split.is_split() ? start_split(options, served, parts.info)
-                                          : start_whole(options, served->checkpoint(), model, parts.info);
+                                          : start_whole(options, *served, parts.info);
   text.get();
   parts.end_tokens = end_tokens(std::move(defaults.end_tokens), *parts.tokenizer, model.vocab_size);
   return parts;

@@ -92,6 +92,7 @@ std::unique_ptr<Runner> start_split(const EngineOptions& options, std::shared_pt
                              .secret = split.secret.empty() ? new_secret() : split.secret,
                              .remote_cache_bytes = options.kv_cache_memory};
   LaunchPlan launch{split.program, cluster.secret, name_workers(split)};
+  for (WorkerLaunch& worker : launch.workers) worker.tuning = options.tuning;
   const bool local = split.ray.empty();
   if (local) cluster.local_cache_bytes = share_memory(options, *cluster.parts, launch.workers);
   if (local || options.threads) share_threads(info.threads, launch.workers);

@@ -13,8 +13,10 @@ namespace cleave::tune {
 namespace {
 
 constexpr size_t kMiB = 1 << 20;
-constexpr int kRounds = 2;
-constexpr int kPasses = 50'000;         // some milliseconds, against which waking the threads is nothing
+constexpr int kRounds = 4;
+constexpr int kSlices =
+    4;  // short reads more often fall in a quiet moment, and are still cold when their turn comes
+constexpr int kPasses = 25'000;         // some milliseconds, against which waking the threads is nothing
 constexpr int kOrdinaryNumbers = 0x3c;  // as bytes of every operand type
 
 size_t bytes_per_thread(size_t threads) {
@@ -50,9 +52,11 @@ CeilingGauge::CeilingGauge(const std::string& kernels, ThreadPool& pool)
 void CeilingGauge::measure() {
   for (int round = 0; round < kRounds; ++round) {
     for (const int streams : {1, 4, 8}) {
+      const size_t bytes = thread_bytes_ / kSlices;
+      const size_t offset = next_slice_++ % kSlices * bytes;
       raise(best_.read_bytes, pool_, [&](int thread) {
-        loops_.read(memory_.data() + thread * thread_bytes_, thread_bytes_ / streams, streams);
-        return static_cast<double>(thread_bytes_);
+        loops_.read(memory_.data() + thread * thread_bytes_ + offset, bytes / streams, streams);
+        return static_cast<double>(bytes);
       });
     }
     for (int kind = 0; kind < kArithmetics; ++kind) {

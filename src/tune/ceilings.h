@@ -33,6 +33,7 @@ class CeilingGauge {
   ThreadPool& pool_;
   size_t thread_bytes_;
   ElasticMemory memory_;
+  size_t next_slice_ = 0;
   Ceilings best_;
 };
 

@@ -53,6 +53,11 @@ class Metered final : public MeteredDevice {
       current_ = {tuning, make_device(kernels_, pool_, tuning)};
   }
 
+  void renew() override {
+    current_.device = make_device(kernels_, pool_, current_.tuning);
+    previous_ = {};
+  }
+
   void expect_head() override { next_product_ = Operation::head; }
 
   std::unique_ptr<Matrix> declare(const StoredTensor& stored) override {

@@ -14,6 +14,9 @@ class MeteredDevice : public Device {
   // Goes on with the weights that are loaded, so knobs that act at load stay as they were.
   virtual void retune(const Tuning& tuning) = 0;
 
+  // Starts again with new working memory.
+  virtual void renew() = 0;
+
   // Says that the next product is the output head's.
   virtual void expect_head() = 0;
 };

@@ -37,6 +37,8 @@ class Rig final : private Instruments {
 
   Sample run(int workload, const Tuning& tuning);
 
+  void renew_devices() { device_->renew(); }
+
   // Of the last run.
   const Meter& meter() const { return meter_; }
 

@@ -9,7 +9,9 @@ namespace {
 
 constexpr int kStepTokens = 512;  // a server's default step
 constexpr int kShallow = 128;
-constexpr int kDeep = -1;
+constexpr int kDeep = 4096;
+
+}  // namespace
 
 std::vector<Workload> standard_workloads() {
   return {{"decode", 1, kShallow, 1, 8},
@@ -19,11 +21,9 @@ std::vector<Workload> standard_workloads() {
           {"long-prefill", 1, kDeep, kStepTokens, 1}};
 }
 
-}  // namespace
-
-std::vector<std::string> workload_names() {
-  std::vector<std::string> names;
-  for (const Workload& workload : standard_workloads()) names.push_back(workload.name);
+std::vector<std::string> names_of(const std::vector<Workload>& workloads) {
+  std::vector<std::string> names(workloads.size());
+  std::ranges::transform(workloads, names.begin(), &Workload::name);
   return names;
 }
 
@@ -38,10 +38,10 @@ std::vector<Workload> choose_workloads(const std::vector<std::string>& names, st
     const int room = max_positions - workload.tokens * workload.steps;
     if (workload.depth == kDeep) {
       if (depth > room) {
-        fail("--depth is {}, but the model's context of {} tokens leaves {} room for {}", *depth,
+        fail("--depth is {}, but in the model's context of {} tokens, {} has room for {}", *depth,
              max_positions, workload.name, room);
       }
-      workload.depth = depth.value_or(kDefaultDepth);
+      workload.depth = depth.value_or(kDeep);
     }
     workload.depth = std::min(workload.depth, room);
     chosen.push_back(workload);

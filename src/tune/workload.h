@@ -6,8 +6,6 @@
 
 namespace cleave::tune {
 
-inline constexpr int kDefaultDepth = 4096;
-
 // A few steps of one kind.
 struct Workload {
   std::string name;
@@ -19,9 +17,12 @@ struct Workload {
   int end() const { return depth + tokens * steps; }
 };
 
-std::vector<std::string> workload_names();
+// The quickest first.
+std::vector<Workload> standard_workloads();
 
-// Those named, or else all, the quickest first. They shrink to fit the model's context, but a `depth` that
+std::vector<std::string> names_of(const std::vector<Workload>& workloads);
+
+// The standard ones that are named, or else all. They shrink to fit the model's context, but a `depth` that
 // was asked for and does not fit is an error.
 std::vector<Workload> choose_workloads(const std::vector<std::string>& names, std::optional<int> depth,
                                        int max_positions);

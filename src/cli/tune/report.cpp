@@ -2,10 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "base/json.h"
+#include "tune/saved_tuning.h"
 
 namespace cleave::tune {
 namespace {
@@ -67,11 +69,31 @@ Json line_json(const Line& line) {
           {"of_arithmetic_ceiling", line.of_arithmetic_ceiling}};
 }
 
-Json begin_report(const Conditions& conditions, const Tuning& tuning) {
-  Json report{{"version", kJsonVersion}};
-  for (size_t i = 0; i < conditions.size(); ++i) report["conditions"][kConditionNames[i]] = conditions[i];
-  for (const Knob& knob : knobs()) report["knobs"][knob.name] = tuning.*knob.value;
-  return report;
+Json begin_report(const Conditions& conditions) {
+  return {{"version", kJsonVersion}, {"conditions", conditions_json(conditions)}};
+}
+
+Json knobs_json(const Tuning& tuning) {
+  Json json;
+  for (const Knob& knob : knobs()) json[knob.name] = tuning.*knob.value;
+  return json;
+}
+
+// A row for each step, and a column for each workload.
+std::string steps_table(const std::vector<Step>& steps, const std::vector<std::string>& workloads) {
+  std::string text =
+      fmt::format("  {:<22}{:>8}{:>9} {:>13} \n", "knob", "from", "to", fmt::join(workloads, " "));
+  for (const Step& step : steps) {
+    text += fmt::format("  {:<22}{:>8}{:>9} ", step.knob, step.from, step.to);
+    for (const std::string& workload : workloads) {
+      const auto effect = std::ranges::find(step.effects, workload, &Effect::workload);
+      text += effect == step.effects.end() ? fmt::format("{:>13} ", "-")
+                                           : fmt::format("{:>+12.1f}%{}", 100 * effect->gain,
+                                                         effect->low > 0 || effect->high < 0 ? ' ' : '?');
+    }
+    text += '\n';
+  }
+  return text + "Each figure is a gain in speed; one with a ? is within the noise.\n";
 }
 
 std::string text_of(const Json& report) {
@@ -80,9 +102,9 @@ std::string text_of(const Json& report) {
 
 }  // namespace
 
-std::string profile_table(const Conditions& conditions, const Profile& profile) {
-  std::string text =
-      fmt::format("{}\nCeilings: read {:.1f} GB/s", describe(conditions), profile.ceilings.read_bytes / 1e9);
+std::string profile_table(const Conditions& conditions, const Tuning& tuning, const Profile& profile) {
+  std::string text = fmt::format("{}\nTuning: {}\nCeilings: read {:.1f} GB/s", describe(conditions),
+                                 describe(tuning), profile.ceilings.read_bytes / 1e9);
   for (int kind = 0; kind < kArithmetics; ++kind) {
     text += fmt::format(", {} {:.0f} GOP/s", kArithmeticNames[kind],
                         giga_operations(profile.ceilings.multiply_adds[kind]));
@@ -108,7 +130,8 @@ std::string profile_table(const Conditions& conditions, const Profile& profile) 
 }
 
 std::string profile_json(const Conditions& conditions, const Tuning& tuning, const Profile& profile) {
-  Json report = begin_report(conditions, tuning);
+  Json report = begin_report(conditions);
+  report["knobs"] = knobs_json(tuning);
   report["ceilings"]["read_gb_per_second"] = profile.ceilings.read_bytes / 1e9;
   for (int kind = 0; kind < kArithmetics; ++kind) {
     report["ceilings"][fmt::format("{}_gop_per_second", kArithmeticNames[kind])] =
@@ -126,6 +149,54 @@ std::string profile_json(const Conditions& conditions, const Tuning& tuning, con
     lines.pop_back();
     for (const Line& line : lines) entry["operations"][line.name] = line_json(line);
     report["workloads"][workload.name] = entry;
+  }
+  return text_of(report);
+}
+
+std::string outcome_table(const Conditions& conditions, const Outcome& outcome) {
+  std::string text = describe(conditions) + '\n';
+  for (const Effect& effect : outcome.effects)
+    text += fmt::format("  {}, {} pairs\n", describe(effect), effect.pairs);
+  return text + fmt::format("{}: {}\n", verdict_name(outcome.verdict), outcome.reason);
+}
+
+std::string outcome_json(const Conditions& conditions, const Outcome& outcome) {
+  Json report = begin_report(conditions);
+  report["verdict"] = verdict_name(outcome.verdict);
+  report["reason"] = outcome.reason;
+  report["effects"] = effects_json(outcome.effects);
+  return text_of(report);
+}
+
+std::string search_table(const Campaign& campaign) {
+  const Record& record = campaign.record;
+  const auto accepted = std::ranges::count(campaign.trials, Verdict::accepted,
+                                           [](const Trial& trial) { return trial.outcome.verdict; });
+  return fmt::format(
+      "{}\n{}Accepted {} of the {} changes tried; {}.\nTuning: {}\n{}\n", describe(record.conditions),
+      record.steps.empty() ? "" : steps_table(record.steps, campaign.workloads), accepted,
+      campaign.trials.size(), campaign.finished ? "none is left" : "another run goes on with the rest",
+      describe(record.tuning()),
+      campaign.file ? "Saved in " + campaign.file->string() : "Not saved, since --tuning is off");
+}
+
+std::string ablation_table(const Campaign& campaign) {
+  std::vector<Step> steps(campaign.trials.size());
+  std::ranges::transform(campaign.trials, steps.begin(), &Trial::step);
+  return fmt::format("{}\nTuning: {}\n{}{}", describe(campaign.record.conditions),
+                     describe(campaign.record.tuning()), steps_table(steps, campaign.workloads),
+                     campaign.finished ? "" : "Stopped before the last knob; --minutes allows more time.\n");
+}
+
+std::string campaign_json(const Campaign& campaign) {
+  Json report = begin_report(campaign.record.conditions);
+  report["knobs"] = knobs_json(campaign.record.tuning());
+  report["file"] = campaign.file ? Json(campaign.file->string()) : Json();
+  report["finished"] = campaign.finished;
+  Json& trials = report["trials"] = Json::array();
+  for (const Trial& trial : campaign.trials) {
+    trials.push_back(step_json(trial.step()));
+    trials.back()["verdict"] = verdict_name(trial.outcome.verdict);
   }
   return text_of(report);
 }

@@ -15,14 +15,23 @@ class SetupFlags {
  public:
   std::vector<Flag> flags();
 
-  // Finds the model, downloading it if need be. Throws unless `copies` of it fit in memory.
-  Setup open(int copies) const;
+  // Finds the model, downloading it if need be. Throws unless it fits in memory.
+  Setup open() const;
+
+  std::string tuning() const { return engine_flags_.options().tuning; }
+
+  // Those that give another process the same setup, but for --tuning.
+  std::vector<std::string> arguments_for(const Setup& setup) const;
 
  private:
   EngineFlags engine_flags_;
   std::vector<std::string> workloads_;
   std::optional<int> depth_;
+  std::vector<std::string> given_;  // as "--flag=value"
 };
+
+// Throws unless one or two copies of the model fit in memory.
+void check_room(const Setup& setup, int copies);
 
 Conditions conditions_of(const Setup& setup);
 

@@ -17,6 +17,7 @@ struct WorkerLaunch {
   Role role = Role::expert;
   std::optional<int> threads;
   std::optional<uint64_t> memory_bytes;
+  std::string tuning = "off";
 };
 
 struct LaunchPlan {

@@ -83,8 +83,9 @@ class LocalLauncher final : public Launcher {
 }  // namespace
 
 std::vector<std::string> worker_arguments(const WorkerLaunch& worker) {
-  std::vector<std::string> arguments{"cleave",    "worker", "--name",
-                                     worker.name, "--role", std::string(role_name(worker.role))};
+  std::vector<std::string> arguments{"cleave",    "worker",     "--name",
+                                     worker.name, "--role",     std::string(role_name(worker.role)),
+                                     "--tuning",  worker.tuning};
   if (worker.threads) arguments.insert(arguments.end(), {"--threads", std::to_string(*worker.threads)});
   if (worker.memory_bytes)
     arguments.insert(arguments.end(), {"--memory", std::to_string(*worker.memory_bytes)});

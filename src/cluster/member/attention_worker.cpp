@@ -54,7 +54,7 @@ class AttentionWorker {
         experts_(
             parts, format_, membership, peers_, [this] { attend(); },
             [this] { stepper_.scheduler().plan_ahead(); }),
-        stepper_(load(means.threads), options_) {}
+        stepper_(load(means), options_) {}
 
   [[noreturn]] void run() {
     membership_.send(Ready{options_.budget_bytes});
@@ -74,11 +74,11 @@ class AttentionWorker {
   }
 
  private:
-  std::unique_ptr<Worker> load(int threads) {
+  std::unique_ptr<Worker> load(const WorkerMeans& means) {
     const ClusterSettings& settings = membership_.settings();
     return load_worker(parts_.model(), parts_.checkpoint(),
-                       {threads, settings.kernels, settings.remote_experts ? &experts_ : nullptr,
-                        settings.remote_experts ? settings.tuning.micro_batches : 1});
+                       {means.threads, settings.kernels, settings.remote_experts ? &experts_ : nullptr,
+                        settings.remote_experts ? settings.tuning.micro_batches : 1, means.tuning});
   }
 
   std::vector<Progress> step() {

@@ -20,12 +20,12 @@ void check_expert(const ModelParts& parts, const Welcome& welcome, ExpertId expe
        parts.checkpoint().path().string(), parts.experts()[expert].index, parts.experts()[expert].layer);
 }
 
-ExpertStore::ExpertStore(const ModelParts& parts, Membership& membership, int threads)
+ExpertStore::ExpertStore(const ModelParts& parts, Membership& membership, int threads, const Tuning& tuning)
     : parts_(parts),
       membership_(membership),
       experts_(parts.experts().size()),
       pool_(threads),
-      device_(make_device(membership.settings().kernels, pool_)) {}
+      device_(make_device(membership.settings().kernels, pool_, tuning)) {}
 
 std::span<const Expert> ExpertStore::layer(int index) const {
   return std::span(experts_).subspan(parts_.first_expert(index), parts_.experts_in(index));

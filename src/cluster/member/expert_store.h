@@ -16,7 +16,7 @@ void check_expert(const ModelParts& parts, const Welcome& welcome, ExpertId expe
 // The experts that a worker holds. New ones load on another thread, while the old ones serve.
 class ExpertStore {
  public:
-  ExpertStore(const ModelParts& parts, Membership& membership, int threads);
+  ExpertStore(const ModelParts& parts, Membership& membership, int threads, const Tuning& tuning);
 
   // Drops the others at once.
   void hold(std::vector<ExpertId> experts);

@@ -20,11 +20,11 @@ class ExpertWorker {
         parts_(parts),
         means_(means),
         pool_(means.threads),
-        device_(make_device(membership.settings().kernels, pool_)),
+        device_(make_device(membership.settings().kernels, pool_, means.tuning)),
         format_(parts, membership.settings()),
         replies_(format_.reply_capacity()),
         peers_(membership, format_),
-        store_(parts, membership, means.threads) {}
+        store_(parts, membership, means.threads, means.tuning) {}
 
   [[noreturn]] void run() {
     // Workers that can only be on one machine need no comparing.

@@ -36,8 +36,9 @@ std::string machine_id() {
          settings.model);
   }
   // A tenth is left for buffers and for the rest of the machine.
-  const WorkerMeans means{threads,
-                          options.memory_bytes ? *options.memory_bytes : available_memory() / 10 * 9};
+  const WorkerMeans means{
+      threads, options.memory_bytes ? *options.memory_bytes : available_memory() / 10 * 9,
+      options.find_tuning ? options.find_tuning(parts, settings.kernels, threads) : Tuning{}};
   if (options.role == Role::attention) work_on_attention(membership, parts, means);
   work_on_experts(membership, parts, means);
 }

@@ -7,6 +7,7 @@
 
 #include "cluster/model_parts.h"
 #include "comm/channel.h"
+#include "device/tuning.h"
 
 namespace cleave {
 
@@ -18,6 +19,9 @@ struct JoinOptions {
 
   // Opens this machine's copy of the model that the server names.
   std::function<ModelParts(const std::string& model, const Precision& precision)> open_model;
+
+  // Finds this machine's; without it, the defaults hold.
+  std::function<Tuning(const ModelParts& parts, const std::string& kernels, int threads)> find_tuning;
 };
 
 // Works for the server until it is gone, and then throws Unavailable. Throws Error, and tells the server, if

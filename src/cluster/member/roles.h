@@ -4,12 +4,14 @@
 
 #include "cluster/member/membership.h"
 #include "cluster/model_parts.h"
+#include "device/tuning.h"
 
 namespace cleave {
 
 struct WorkerMeans {
   int threads = 1;
   uint64_t memory_bytes = 0;  // for weights and cache
+  Tuning tuning;
 };
 
 // Each works until the server is gone, and then throws Unavailable.

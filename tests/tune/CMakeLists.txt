@@ -1,0 +1,1 @@
+cleave_unit_tests(tune device_harness)
