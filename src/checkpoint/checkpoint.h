@@ -35,7 +35,7 @@ class Checkpoint {
   // Throws if the weight is missing or its tensor has another shape.
   virtual StoredTensor find(const Weight& weight) const = 0;
 
-  // Of all the weights, as `find` gives them.
+  // Of all the weights, as `find` gives them. Ask only once the model has been described.
   virtual uint64_t weight_bytes() const = 0;
 
   virtual const TensorTable& tensors() const = 0;

@@ -324,7 +324,8 @@ uint64_t QuantizedWeights::total_bytes() const {
     const WeightTensors names(plain_name(name));
     const bool has_scales = tensors_.contains(names.scale) || tensors_.contains(names.scale_inv) ||
                             tensors_.contains(names.scales);
-    if (!has_scales || !holds_codes(tensor) || tensor.shape.size() < 2 || tensor.bytes == 0) continue;
+    if (!has_scales || !holds_codes(tensor) || tensor.shape.size() < 2 || is_unneeded(tensors_, name))
+      continue;
     const Shape shape = unpacked_shape(tensors_, names, tensor, quantization_->method);
     const std::optional<StoredTensor> first = find({shape.end()[-2], shape.back()}, {names.plain, shape});
     if (!first) continue;

@@ -23,7 +23,8 @@ class QuantizedWeights {
   // configuration's formats.
   std::optional<StoredTensor> find(const Weight& weight, const WeightPlace& place) const;
 
-  // Of all the tensors, with the quantized ones as they are once gathered.
+  // Of all the tensors, with the quantized ones as they are once gathered. It trusts their shapes, so
+  // each that is needed must have been found first.
   uint64_t total_bytes() const;
 
  private:
