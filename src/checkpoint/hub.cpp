@@ -55,9 +55,7 @@ HubName parse_hub_name(const std::string& model, const std::string& absent) {
   return name;
 }
 
-std::set<fs::path> shards_in(const fs::path& index) {
-  return indexed_shards(read_json_object(index), index);
-}
+std::set<fs::path> shards_in(const fs::path& index) { return indexed_shards(read_json_object(index), index); }
 
 fs::path model_path(const fs::path& snapshot, const ModelFiles& files) {
   return files.gguf ? snapshot / files.weights.front() : snapshot;

@@ -17,7 +17,8 @@ void print_matrices(const Checkpoint& checkpoint) {
     fmt::print("{} {} {} {} {}\n", place.tensor, place.first_row, tensor.rows, tensor.cols,
                info(tensor.dtype).name);
     const std::vector<float> values = tensor.read_floats();
-    if (std::fwrite(values.data(), sizeof(float), values.size(), stdout) != values.size()) fail("cannot write");
+    if (std::fwrite(values.data(), sizeof(float), values.size(), stdout) != values.size())
+      fail("cannot write");
   };
   const ModelSpec model = describe_model(checkpoint);
   print(model.embedding);
