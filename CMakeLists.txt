@@ -15,7 +15,7 @@ if(CLEAVE_EMULATED_ARM)
 endif()
 
 # In dependency order: docs/architecture.md says what each layer owns.
-set(CLEAVE_LAYERS base plan checkpoint models device comm blocks text worker scheduler cluster tune engine http cli)
+set(CLEAVE_LAYERS base plan checkpoint models device comm blocks text worker quantize scheduler cluster tune engine http cli)
 foreach(layer IN LISTS CLEAVE_LAYERS)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
     add_subdirectory(src/${layer})

@@ -29,5 +29,6 @@ std::unique_ptr<Command> make_plan_command();
 std::unique_ptr<Command> make_tune_command();
 std::unique_ptr<Command> make_tune_gate_command();
 std::unique_ptr<Command> make_tune_contestant_command();
+std::unique_ptr<Command> make_quantize_command();
 
 }  // namespace cleave

@@ -10,6 +10,7 @@
 #include "base/strings.h"
 #include "cli/download_bar.h"
 #include "device/device.h"
+#include "quantize/encode.h"
 
 namespace cleave {
 namespace {
@@ -35,6 +36,13 @@ std::string read_template(const std::string& value) {
 }
 
 }  // namespace
+
+Flag format_flag(std::string name, std::string help, std::optional<DType>& target,
+                 std::span<const DType> formats) {
+  std::vector<std::pair<std::string, std::optional<DType>>> choices;
+  for (const DType format : formats) choices.emplace_back(format_name(format), format);
+  return named_flag(std::move(name), std::move(help), target, choices);
+}
 
 Flag kv_cache_dtype_flag(CacheFormat& target) {
   return named_flag("--kv-cache-dtype", "Number format of context memory; auto is bf16", target,
@@ -86,6 +94,8 @@ std::vector<Flag> EngineFlags::flags() {
       integer_flag("--max-queued-seqs", "Most sequences waiting to start", options_.max_queued_seqs, 1),
       size_flag("--kv-cache-memory", "Cap on context memory, as 2G; by default half of what the model leaves",
                 options_.kv_cache_memory),
+      format_flag("--quantize", "Round the weights to this format while loading", options_.precision.weights,
+                  quantize::kEncodable),
       kv_cache_dtype_flag(options_.precision.cache),
       choice_flag("--device", "Where the model runs", device_, {"auto", "cpu"}),
       choice_flag("--kernels", "Instruction set; auto is the best that this CPU has", options_.kernels,

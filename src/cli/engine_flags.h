@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,8 @@ class EngineFlags {
   std::string log_level_ = "info";
 };
 
+Flag format_flag(std::string name, std::string help, std::optional<DType>& target,
+                 std::span<const DType> formats);
 Flag kv_cache_dtype_flag(CacheFormat& target);
 Flag threads_flag(std::optional<int>& target);
 Flag tuning_flag(std::string& target);

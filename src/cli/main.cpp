@@ -41,6 +41,8 @@ std::vector<Listed> list_commands() {
       {"tune", "Judge a build or a tuning against another", make_tune_gate_command(), "--gate"});
   commands.push_back(
       {"tune", "Be one side of a gate, which starts it", make_tune_contestant_command(), "--contestant"});
+  commands.push_back(
+      {"quantize", "Write a smaller checkpoint that other engines read too", make_quantize_command()});
   return commands;
 }
 

@@ -1,4 +1,4 @@
-cleave_layer(cluster cleave_models cleave_comm cleave_worker cleave_scheduler)
+cleave_layer(cluster cleave_models cleave_comm cleave_quantize cleave_scheduler)
 target_link_libraries(cleave_cluster PRIVATE xxhash)
 
 file(READ coordinator/ray_driver.py ray_driver)

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "cluster/codec.h"
+#include "quantize/quantized_checkpoint.h"
 
 namespace cleave {
 namespace {
@@ -66,7 +67,8 @@ uint64_t digest(uint64_t hash, const std::vector<StoredTensor>& tensors,
 ModelParts::ModelParts(ModelSpec model, std::shared_ptr<const Checkpoint> checkpoint,
                        const Precision& precision)
     : model_(with_cache_format(std::move(model), precision.cache)),
-      checkpoint_(std::move(checkpoint)),
+      stored_(std::move(checkpoint)),
+      checkpoint_(precision.weights ? quantize::quantized(stored_, model_, *precision.weights) : stored_),
       attention_bytes_(total_bytes(tensors_of(model_, *checkpoint_))) {
   for (int layer = 0; layer < std::ssize(model_.layers); ++layer) {
     first_experts_.push_back(static_cast<ExpertId>(experts_.size()));
@@ -111,17 +113,17 @@ std::set<DType> ModelParts::matrix_types() const {
 uint64_t ModelParts::fingerprint() const {
   constexpr int64_t kSampleBytes = 256;
   const std::string description = codec::encode(model_);
-  uint64_t hash = digest(XXH3_64bits(description.data(), description.size()),
-                         tensors_of(model_, *checkpoint_), kSampleBytes);
+  uint64_t hash =
+      digest(XXH3_64bits(description.data(), description.size()), tensors_of(model_, *stored_), kSampleBytes);
   for (const ExpertId expert : first_experts_)
-    hash = digest(hash, tensors_of(spec(expert), *checkpoint_), kSampleBytes);
+    hash = digest(hash, tensors_of(spec(expert), *stored_), kSampleBytes);
   return hash;
 }
 
-uint64_t ModelParts::attention_digest() const { return digest(0, tensors_of(model_, *checkpoint_)); }
+uint64_t ModelParts::attention_digest() const { return digest(0, tensors_of(model_, *stored_)); }
 
 uint64_t ModelParts::expert_digest(ExpertId expert) const {
-  return digest(0, tensors_of(spec(expert), *checkpoint_));
+  return digest(0, tensors_of(spec(expert), *stored_));
 }
 
 }  // namespace cleave

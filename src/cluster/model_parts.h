@@ -22,7 +22,7 @@ class ModelParts {
   ModelParts(ModelSpec model, std::shared_ptr<const Checkpoint> checkpoint, const Precision& precision);
 
   const ModelSpec& model() const { return model_; }
-  const Checkpoint& checkpoint() const { return *checkpoint_; }
+  const Checkpoint& checkpoint() const { return *checkpoint_; }  // as served, so perhaps quantized
 
   const std::vector<ExpertPart>& experts() const { return experts_; }
   ExpertId first_expert(int layer) const { return first_experts_[layer]; }
@@ -38,6 +38,8 @@ class ModelParts {
 
   std::set<DType> matrix_types() const;
 
+  // These three are of the weights as stored, which takes no quantizing.
+
   // Quick: of the description, and the first bytes of the attention side and of each layer's first expert.
   uint64_t fingerprint() const;
 
@@ -47,6 +49,7 @@ class ModelParts {
 
  private:
   ModelSpec model_;
+  std::shared_ptr<const Checkpoint> stored_;
   std::shared_ptr<const Checkpoint> checkpoint_;
   std::vector<ExpertPart> experts_;
   std::vector<ExpertId> first_experts_;

@@ -69,7 +69,7 @@ struct KvCache {
 };
 
 // A page of one head: keys and values, in an order that is the device's own.
-constexpr size_t kv_head_bytes(int head_size, CacheFormat format = CacheFormat::bf16) {
+constexpr size_t kv_head_bytes(int head_size, CacheFormat format) {
   const int padded = round_up(head_size, 16);
   return size_t{2} * kPageTokens *
          (format == CacheFormat::bf16 ? 2 * padded : padded + 2 * ceil_div(padded, 32));

@@ -12,6 +12,7 @@
 #include "engine/engine_parts.h"
 #include "engine/split.h"
 #include "models/describe.h"
+#include "quantize/quantized_checkpoint.h"
 #include "tune/saved_tuning.h"
 
 namespace cleave {
@@ -31,13 +32,17 @@ void check_options(const EngineOptions& options) {
 
 std::unique_ptr<Checkpoint> find_checkpoint(const EngineOptions& options) {
   const auto approve = [&](const ModelPreview& preview) {
+    const std::optional<DType> target = options.precision.weights;
+    // What a GGUF file shrinks to is not known before it has come.
+    uint64_t weights = target ? 0 : preview.weight_bytes;
     uint64_t activations = 0;
     if (preview.config != nullptr) {
       const ModelSpec model = describe_config(*preview.config);
       wanted_context(options, model.max_positions);
       activations = step_bytes(model, options.max_num_batched_tokens);
+      if (target) weights = std::min(preview.weight_bytes, quantize::quantized_bytes(model, *target));
     }
-    if (!options.split.is_open()) memory_left(preview.weight_bytes, activations, available_memory());
+    if (!options.split.is_open()) memory_left(weights, activations, available_memory());
   };
   return open_checkpoint(locate_model(options.model, {approve, options.download_progress}));
 }
@@ -76,6 +81,7 @@ EngineParts load_parts(const EngineOptions& options) {
   const auto served =
       std::make_shared<const ModelParts>(describe_model(*checkpoint), checkpoint, options.precision);
   const ModelSpec& model = served->model();
+  if (options.precision.weights) quantize::log_quantized(*checkpoint, model, *options.precision.weights);
   GenerationDefaults defaults = generation_defaults(*checkpoint);
   EngineParts parts{.info = {.family = model.family,
                              .kernels = choose_kernels(options.kernels),

@@ -136,7 +136,7 @@ def reference_logprobs(model, prompt):
     """Of each token but the first."""
     tokens = torch.tensor(prompt)
     with torch.no_grad():
-        logits = model(tokens[None], use_cache=False).logits[0, :-1]
+        logits = model(tokens[None], use_cache=False).logits[0, :-1].float()
     return logits.log_softmax(-1).gather(1, tokens[1:, None])[:, 0].numpy()
 
 

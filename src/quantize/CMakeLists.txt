@@ -1,0 +1,1 @@
+cleave_layer(quantize cleave_models cleave_worker)

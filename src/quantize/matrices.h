@@ -1,0 +1,26 @@
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "plan/model_spec.h"
+
+namespace cleave::quantize {
+
+// Matrices that read the same input. Other engines join them into one.
+using Siblings = std::vector<const Weight*>;
+
+inline std::vector<Siblings> matrices_of(const AttentionSpec& attention) {
+  return {{&attention.query.weight, &attention.key.weight, &attention.value.weight},
+          {&attention.output.weight}};
+}
+
+inline std::vector<Siblings> matrices_of(const MixerSpec& mixer) {
+  return std::visit([](const auto& chosen) { return matrices_of(chosen); }, mixer);
+}
+
+inline std::vector<Siblings> matrices_of(const ExpertSpec& expert) {
+  return {{&expert.gate.weight, &expert.up.weight}, {&expert.down.weight}};
+}
+
+}  // namespace cleave::quantize

@@ -1,0 +1,1 @@
+cleave_unit_tests(quantize device_harness)
