@@ -35,7 +35,7 @@ class Reader {
         state_(decoder_.state_spec(),
                pages_.size() *
                    std::ranges::max(decoder_.state_spec().kinds, {}, &StateKind::page_bytes).page_bytes,
-               Tuning().cache_pages) {
+               PageSize::huge) {
     std::iota(pages_.begin(), pages_.end(), 0);
   }
 

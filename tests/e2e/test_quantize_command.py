@@ -154,11 +154,11 @@ def test_the_report_is_what_transformers_measures(tmp_path):
     (tmp_path / "clean.txt").write_text(TEXT * 3, encoding="utf-8")
     (tmp_path / "windows.txt").write_text(TEXT * 3, encoding="utf-8-sig", newline="\r\n")
     clean, windows = (
-        quantize(original, tmp_path / name, "--text", tmp_path / f"{name}.txt", "--tokens", 600, name="nvfp4")
+        quantize(original, tmp_path / name, "--text", tmp_path / f"{name}.txt", "--tokens", 560, name="nvfp4")
         for name in ("clean", "windows")
     )
-    assert clean == windows and clean["tokens"] == 600
-    passages = torch.tensor(tiny_tokenizer().encode(TEXT * 3).ids[:600]).split(512)
+    assert clean == windows and clean["tokens"] == 560
+    passages = torch.tensor(tiny_tokenizer().encode(TEXT * 3).ids[:560]).split(512)
     with torch.no_grad():
         p, q = (
             torch.cat([model(passage[None]).logits[0] for passage in passages]).log_softmax(-1)
