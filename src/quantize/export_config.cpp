@@ -34,14 +34,17 @@ Json group_of(DType dtype, const char* target) {
 
 std::string export_config(const Json& original, const ExportPlan& plan, DType dtype) {
   Json groups;
-  groups["group_0"] = group_of(dtype, "Linear");
-  Json format = groups["group_0"]["format"];
+  const Json linear = group_of(dtype, "Linear");
+  Json format = linear["format"];
+  // The narrower group goes first, for readers that take the first match.
   if (plan.has_fp8_experts) {
+    Json experts = group_of(DType::FP8, "re:.*experts.*");
     // vLLM runs FP8 experts only with FP8 activations.
-    groups["group_1"] = group_of(DType::FP8, "re:.*experts.*");
-    groups["group_1"]["input_activations"] = numbers(DType::FP8, "token", true);
+    experts["input_activations"] = numbers(DType::FP8, "token", true);
+    groups["group_0"] = experts;
     if (dtype != DType::FP8) format = "mixed-precision";
   }
+  groups[plan.has_fp8_experts ? "group_1" : "group_0"] = linear;
   Json config = original;
   config["quantization_config"] = {{"quant_method", "compressed-tensors"},
                                    {"format", format},

@@ -1,4 +1,4 @@
-"""`cleave quantize`: transformers reads what it writes, its report is true, and a failed run leaves nothing."""
+"""`cleave quantize`: transformers reads what it writes, the report is true, and a failure leaves nothing."""
 
 import json
 import resource

@@ -34,7 +34,7 @@ def distance(first, second):
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    """A model, its logprobs, and how far transformers' move for each unit of noise in the layers' matrices."""
+    """A model, its logprobs, and how far transformers' move for each unit of noise in the projections."""
     folder = write_checkpoint(tmp_path_factory.mktemp("wide"), **WIDE)
     model = load_reference(folder).requires_grad_(False)
     exact = reference_logprobs(model, PROMPT)
