@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/strings.h"
 #include "cli/command.h"
 
 namespace cleave {
@@ -46,8 +47,16 @@ std::vector<Listed> list_commands() {
   return commands;
 }
 
+// Whether a word can be the value of a mode's flag, as in `--kernels avx2`, and so is not the model.
+bool is_mode_value(const Listed& listed, const std::string& word) {
+  return std::ranges::any_of(listed.command->flags(), [&](const Flag& flag) {
+    return flag.name == listed.mode &&
+           std::ranges::count(CLI::detail::split(flag.value_name, '|'), lowercase(word)) > 0;
+  });
+}
+
 // Leaves one command of each name. A mode has flags of its own, so it is chosen before they are parsed. Its
-// bare flag is used up, while `--kernels=avx2` both chooses the mode and stays.
+// flag is used up, unless it has a value.
 void choose_mode(std::vector<Listed>& commands, std::vector<std::string>& words) {
   const auto is_asked_for = [&](const Listed& listed) {
     return !listed.mode.empty() && words.size() > 1 && words[1] == listed.name &&
@@ -56,7 +65,9 @@ void choose_mode(std::vector<Listed>& commands, std::vector<std::string>& words)
   };
   const auto chosen = std::ranges::find_if(commands, is_asked_for);
   if (chosen != commands.end()) {
-    if (const auto bare = std::ranges::find(words, chosen->mode); bare != words.end()) words.erase(bare);
+    const auto flag = std::ranges::find(words, chosen->mode);
+    if (flag != words.end() && (flag + 1 == words.end() || !is_mode_value(*chosen, flag[1])))
+      words.erase(flag);
     Listed& plain = *std::ranges::find(commands, chosen->name, &Listed::name);
     plain.summary = chosen->summary;
     plain.command = std::move(chosen->command);

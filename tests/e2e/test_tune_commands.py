@@ -101,7 +101,7 @@ def test_a_profile_accounts_for_the_whole_step(model):
 
 def test_a_profile_takes_the_flags_that_change_the_arithmetic(model):
     flags = ["--quantize", "q8_0", "--kv-cache-dtype", "fp8", "--workloads", "Decode, crowd", "--seconds", 0]
-    result = cleave("bench", model, "--kernels=ref", *flags)
+    result = cleave("bench", "--kernels", "ref", model, *flags)
     assert result.returncode == 0, result.stderr
     for text in (
         "Q8_0",

@@ -82,7 +82,7 @@ Json knobs_json(const Tuning& tuning) {
 // A row for each step, and a column for each workload.
 std::string steps_table(const std::vector<Step>& steps, const std::vector<std::string>& workloads) {
   std::string text =
-      fmt::format("  {:<22}{:>8}{:>9} {:>13} \n", "knob", "from", "to", fmt::join(workloads, " "));
+      fmt::format("  {:<22}{:>8}{:>9} {:>13}\n", "knob", "from", "to", fmt::join(workloads, " "));
   for (const Step& step : steps) {
     text += fmt::format("  {:<22}{:>8}{:>9} ", step.knob, step.from, step.to);
     for (const std::string& workload : workloads) {

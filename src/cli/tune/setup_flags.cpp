@@ -41,7 +41,7 @@ std::vector<Flag> SetupFlags::flags() {
     if (flag.name == "MODEL" || flag.name == "--tuning") continue;
     flag.set = [this, name = flag.name, set = flag.set](const std::string& value) {
       set(value);
-      given_.push_back(name + '=' + value);
+      given_.push_back(fmt::format("{}={}", name, value));
     };
   }
   return flags;
