@@ -82,7 +82,8 @@ TEST(Rig, CountsEachOperationsWork) {
   // The first layer has a window of 70. Four heads of 8 meet keys, then values.
   EXPECT_EQ(meter[Operation::attention].multiply_adds[static_cast<int>(Arithmetic::bf16)],
             (70 + 70 + 2 * (101 + 102)) * 4 * 8 * 2);
-  EXPECT_EQ(meter[Operation::attention].bytes, (71 + 2 * 102) * 2 * kv_head_bytes(8) / kPageTokens);
+  EXPECT_EQ(meter[Operation::attention].bytes,
+            (71 + 2 * 102) * 2 * kv_head_bytes(8, CacheFormat::bf16) / kPageTokens);
   EXPECT_EQ(meter[Operation::sampler].calls, 1);
   EXPECT_NEAR(meter.total().seconds, sample.seconds, 1e-9);
 }
