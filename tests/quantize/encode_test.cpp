@@ -168,9 +168,9 @@ TEST_F(Widened, AQuantizedMatrixChangesOnlyToFewerBits) {
 TEST_F(Widened, AnyStretchReadsTheSameFromAnyThread) {
   const auto source = as(DType::NVFP4)->find(attention.query.weight).source;
   const std::string whole = source->read_all();
-  std::vector<std::jthread> threads;
+  std::array<std::jthread, 3> threads;
   for (int seed = 0; seed < 3; ++seed) {
-    threads.emplace_back([&, seed] {
+    threads.at(seed) = std::jthread([&, seed] {
       harness::Random random(seed);
       for (int round = 0; round < 20; ++round) {
         std::string part(random() % 500, '\0');
