@@ -52,6 +52,9 @@ uint64_t digest(uint64_t hash, const std::vector<StoredTensor>& tensors,
   std::vector<std::byte> buffer;
   for (const StoredTensor& tensor : tensors) {
     hash += static_cast<uint64_t>(tensor.dtype);
+    if (const auto& order = tensor.column_order) {
+      hash = XXH3_64bits_withSeed(order->data(), order->size() * sizeof(int32_t), hash);
+    }
     const int64_t end = std::min(tensor.bytes(), most_bytes_each);
     for (int64_t at = 0; at < end; at += kReadBytes) {
       buffer.resize(std::min(kReadBytes, end - at));

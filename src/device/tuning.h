@@ -14,6 +14,7 @@ struct Tuning {
   int expand_from_tokens = 5;
   int batch_input_kib = 384;
   int task_kib = 2048;
+  int small_tasks = 4;
   int attention_tile_rows = 96;
   int split_context = 1;
   int huge_weight_pages = 1;

@@ -23,9 +23,9 @@ TEST(Numa, PiecesCoverEveryUnitAndStayOnOneNode) {
     std::vector<std::vector<int>> runs(random() % 6);
     for (std::vector<int>& units : runs) {
       units.resize(random() % 20);
-      work.add(static_cast<int>(units.size()), 1 + static_cast<int>(random() % 1000));
+      work.add(static_cast<int>(units.size()), 1 + static_cast<int>(random() % 100000));
     }
-    work.divide_by_node(1 + static_cast<int>(random() % 12), pool.placement());
+    work.divide_by_node(1 + static_cast<int>(random() % 12), pool.placement(), static_cast<int>(random() % 9));
     work.run(pool, [&](const Piece& piece, int /*thread*/) {
       for (int unit = piece.first; unit < piece.end; ++unit) ++runs[piece.job][unit];
     });

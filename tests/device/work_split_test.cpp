@@ -14,8 +14,8 @@ TEST(WorkSplit, CoversEveryUnitOnceAndInOrder) {
     WorkSplit work;
     std::vector<int> units(random() % 6);
     for (int& count : units)
-      work.add(count = static_cast<int>(random() % 20), 1 + static_cast<int>(random() % 1000));
-    work.divide(1 + static_cast<int>(random() % 40));
+      work.add(count = static_cast<int>(random() % 20), 1 + static_cast<int>(random() % 100000));
+    work.divide(1 + static_cast<int>(random() % 40), static_cast<int>(random() % 9));
     std::vector<int> reached(units.size());
     work.run(pool, [&](const Piece& piece, int /*thread*/) {
       EXPECT_EQ(piece.first, reached[piece.job]);
@@ -33,6 +33,17 @@ TEST(WorkSplit, CutsByCost) {
   work.divide(2);
   ASSERT_EQ(work.pieces().size(), 3);
   EXPECT_EQ(work.pieces()[0].end, 7);
+}
+
+TEST(WorkSplit, EndsWithSmallTasksWhereEachIsWorthHandingOver) {
+  for (const int64_t unit_cost : {1 << 10, 1 << 20}) {
+    WorkSplit work;
+    work.add(36, unit_cost);
+    work.divide(2, 2);
+    std::vector<int> ends;
+    for (const Piece& piece : work.pieces()) ends.push_back(piece.end);
+    EXPECT_EQ(ends, (unit_cost == 1 << 10 ? std::vector{18, 36} : std::vector{16, 32, 34, 36}));
+  }
 }
 
 }  // namespace

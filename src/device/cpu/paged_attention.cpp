@@ -75,7 +75,7 @@ void PagedAttention::plan_tiles(std::span<const SequenceRows> sequences) {
       }
     }
   }
-  work_.divide(tasks_for(work_.cost(), pool_.size(), int64_t{tuning_.task_kib} << 10));
+  work_.divide(tasks_for(work_.cost(), pool_.size(), int64_t{tuning_.task_kib} << 10), tuning_.small_tasks * (pool_.size() - 1));
 }
 
 void PagedAttention::prepare_queries(const Tile& tile, Workspace& workspace) const {

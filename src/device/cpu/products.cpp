@@ -97,7 +97,7 @@ void Products::add_batches(const Linear& linear, const std::byte** inputs, float
 
 void Products::divide_work() {
   work_.divide_by_node(tasks_for(work_.cost(), pool_.size(), int64_t{tuning_.task_kib} << 10),
-                       pool_.placement());
+                       pool_.placement(), tuning_.small_tasks * (pool_.size() - 1));
 }
 
 void Products::run_batches() {

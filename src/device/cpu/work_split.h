@@ -23,11 +23,12 @@ class WorkSplit {
   void add(int units, int64_t unit_cost);
   int64_t cost() const { return cost_; }
 
-  void divide(int tasks);
+  // `tasks` are followed by up to `small_tasks`, which a thread that finishes early takes instead of waiting.
+  void divide(int tasks, int small_tasks = 0);
 
   // For jobs whose units are a matrix's panels, which lie on the nodes that share_start() gives them. No
   // piece crosses from one node to the next, and a node's pieces make tasks for its own threads.
-  void divide_by_node(int tasks, const NodePlacement& placement);
+  void divide_by_node(int tasks, const NodePlacement& placement, int small_tasks = 0);
 
   std::span<const Piece> pieces() const { return pieces_; }
 
@@ -47,7 +48,7 @@ class WorkSplit {
 
   void forget_tasks();
   template <class Share>
-  void cut(int tasks, int64_t cost, const Share& share_of);
+  void cut(int tasks, int small_tasks, int64_t cost, const Share& share_of);
 
   std::vector<Job> jobs_;
   int64_t cost_ = 0;
