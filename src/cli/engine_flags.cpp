@@ -16,13 +16,13 @@ namespace cleave {
 namespace {
 
 constexpr int kMaxThreads = 1024;
+constexpr int kMaxBatch = 1 << 20;
 
 std::vector<std::string> kernel_choices() {
   std::vector<std::string> names = built_kernels();
   names.insert(names.begin(), "auto");
   return names;
 }
-constexpr int kMaxBatch = 1 << 20;
 
 // As in vLLM, the value is a file or the template itself.
 std::string read_template(const std::string& value) {

@@ -7,7 +7,7 @@ namespace cleave {
 std::span<const Knob> knobs() {
   static const std::vector<Knob> all{
       {"prefetch_bytes",
-       "how far ahead weights are prefetched",
+       "how far ahead weights are prefetched; at 0, only as they are read",
        &Tuning::prefetch_bytes,
        {0, 512, 1024, 2048, 4096, 8192},
        0},
@@ -36,7 +36,11 @@ std::span<const Knob> knobs() {
        &Tuning::task_kib,
        {256, 512, 1024, 2048, 8192, 1 << 20},
        1 << 20},
-      {"small_tasks", "tasks at the end of an operation, for each thread, that even out when they finish", &Tuning::small_tasks, {0, 2, 4, 8}, 0},
+      {"small_tasks",
+       "tasks at the end of an operation, for each thread, that even out when they finish",
+       &Tuning::small_tasks,
+       {0, 2, 4, 8},
+       0},
       {"attention_tile_rows",
        "query rows that share one pass over keys and values",
        &Tuning::attention_tile_rows,

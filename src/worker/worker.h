@@ -27,7 +27,7 @@ class Instruments {
 
 struct WorkerOptions {
   int threads = 1;
-  std::string kernels = "auto";       // or "avx512-bf16", "avx512", "avx2", "ref"
+  std::string kernels = "auto";       // or one of available_kernels()
   Experts* remote_experts = nullptr;  // if given, no FFN weights are loaded
   int micro_batches = 1;  // that take turns at attention and the experts; 0 for whichever is faster
   Tuning tuning;

@@ -1,10 +1,12 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
 #include "base/error.h"
+#include "base/gathered_blocks.h"
 #include "device/harness/cases.h"
 #include "device/harness/random_tensor.h"
 
@@ -74,6 +76,51 @@ TEST(Operations, GiveTheSameBitsUnderAnyTuning) {
       const std::vector<float> actual = result(checked, kernels, 2, batch, tuning);
       ASSERT_EQ(std::memcmp(actual.data(), expected.data(), actual.size() * sizeof(float)), 0)
           << checked.name << " on " << kernels << ", batches of " << batch;
+    }
+  }
+}
+
+bool all_nan(const float* values, int count) {
+  return std::all_of(values, values + count, [](float value) { return std::isnan(value); });
+}
+
+// The sampler refuses such logits, which it can only do if they reach it.
+TEST(Operations, AnInputThatIsNotANumberSpoilsItsRowAndNoOther) {
+  constexpr int kCols = 256;
+  ThreadPool pool(1);
+  for (const std::string& kernels : available_kernels()) {
+    const auto device = make_device(kernels, pool);
+    for (const DTypeInfo& type : kDTypes) {
+      Random random(1);
+      const Linear linear{device->declare(random_tensor(random, type.dtype, 3, kCols)), {}};
+      device->load(std::array{linear.matrix.get()});
+      for (const int tokens : {2, 7}) {
+        std::vector<float> in = random_floats(random, tokens * kCols);
+        in[random() % kCols] = std::nanf("");
+        std::vector<float> out(3 * tokens);
+        device->linear({in.data(), tokens, kCols}, std::array{Projection{&linear, {out.data(), tokens, 3}}});
+        EXPECT_TRUE(all_nan(out.data(), 3) && std::isfinite(out[3])) << type.name << " on " << kernels;
+      }
+    }
+  }
+}
+
+TEST(Operations, AnE4m3CodeThatIsNotANumberSpoilsItsOutput) {
+  ThreadPool pool(1);
+  for (const std::string& kernels : available_kernels()) {
+    const auto device = make_device(kernels, pool);
+    for (const DType dtype : {DType::FP8, DType::MXFP8, DType::NVFP4}) {
+      Random random(1);
+      StoredTensor stored = random_tensor(random, dtype, 2, 32);
+      std::string bytes = stored.source->read_all();
+      bytes[offsetof(Nvfp4Block, scales)] = 0x7f;  // a code, in the other two
+      stored.source = memory_source("damaged", bytes);
+      const Linear linear{device->declare(stored), {}};
+      device->load(std::array{linear.matrix.get()});
+      std::vector<float> in = random_floats(random, 32);
+      std::array<float, 2> out{};
+      device->linear({in.data(), 1, 32}, std::array{Projection{&linear, {out.data(), 1, 2}}});
+      EXPECT_TRUE(std::isnan(out[0]) && std::isfinite(out[1])) << info(dtype).name << " on " << kernels;
     }
   }
 }

@@ -100,6 +100,13 @@ std::string text_of(const Json& report) {
   return report.dump(2, ' ', true, Json::error_handler_t::replace) + '\n';
 }
 
+std::string_view what_is_left(const Campaign& campaign) {
+  if (campaign.finished) return "none is left";
+  if (campaign.trials.empty())
+    return "no trial came to an end: allow more --minutes, or name fewer --workloads";
+  return campaign.file ? "another run goes on with the rest" : "more are left";
+}
+
 }  // namespace
 
 std::string profile_table(const Conditions& conditions, const Tuning& tuning, const Profile& profile) {
@@ -175,8 +182,7 @@ std::string search_table(const Campaign& campaign) {
   return fmt::format(
       "{}\n{}Accepted {} of the {} changes tried; {}.\nTuning: {}\n{}\n", describe(record.conditions),
       record.steps.empty() ? "" : steps_table(record.steps, campaign.workloads), accepted,
-      campaign.trials.size(), campaign.finished ? "none is left" : "another run goes on with the rest",
-      describe(record.tuning()),
+      campaign.trials.size(), what_is_left(campaign), describe(record.tuning()),
       campaign.file ? "Saved in " + campaign.file->string() : "Not saved, since --tuning is off");
 }
 

@@ -10,7 +10,8 @@
 
 namespace cleave::cpu {
 
-// A matrix in the layout of packed_form.h, with exactly the values that were stored.
+// A matrix in the layout of packed_form.h, with the codes and scales that were stored. Only NVFP4's divisor
+// is folded into its multiplier, with one rounding.
 class PackedMatrix final : public Matrix {
  public:
   explicit PackedMatrix(const StoredTensor& stored);

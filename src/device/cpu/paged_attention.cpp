@@ -22,25 +22,29 @@ PagedAttention::PagedAttention(const Kernels& kernels, const Tuning& tuning, Thr
 void PagedAttention::store(Rows keys, Rows values, std::span<const SequenceRows> sequences,
                            const KvCache& cache) {
   work_.clear();
-  // Neighbouring positions share cache lines, so one thread takes all of a sequence's head.
+  // Neighbouring positions share cache lines, so a unit is one head of one page. Threads take different
+  // pages, or they would all wait for the system to provide the same new one.
+  const int heads = cache.end_head - cache.first_head;
   for (const SequenceRows& sequence : sequences) {
-    work_.add(cache.end_head - cache.first_head, int64_t{cache.head_size} * (32 + 16 * sequence.count));
+    const int pages = ceil_div(sequence.position % kPageTokens + sequence.count, kPageTokens);
+    work_.add(pages * heads, int64_t{cache.head_size} * (32 + 16 * sequence.count / std::max(1, pages)));
   }
   work_.divide(tasks_for(work_.cost(), pool_.size()));
   const CodedPage coded = coded_page(cache.format, cache.head_size);
   work_.run(pool_, [&](const Piece& piece, int /*thread*/) {
     const SequenceRows& sequence = sequences[piece.job];
-    for (int head = cache.first_head + piece.first; head < cache.first_head + piece.end; ++head) {
-      const int column = head * cache.head_size;
-      for (int r = 0; r < sequence.count; ++r) {
-        const int position = sequence.position + r;
-        const float* key = keys[sequence.first_row + r] + column;
-        const float* value = values[sequence.first_row + r] + column;
-        std::byte* page = head_page(cache, sequence, head, position / kPageTokens);
+    for (int unit = piece.first; unit < piece.end; ++unit) {
+      const int head = cache.first_head + unit % heads;
+      const int index = sequence.position / kPageTokens + unit / heads;
+      std::byte* page = head_page(cache, sequence, head, index);
+      const int first_row = index * kPageTokens - sequence.position;
+      for (int r = std::max(0, first_row); r < std::min(sequence.count, first_row + kPageTokens); ++r) {
+        const float* key = keys[sequence.first_row + r] + head * cache.head_size;
+        const float* value = values[sequence.first_row + r] + head * cache.head_size;
         if (cache.format == CacheFormat::bf16) {
-          kernels_.store_kv(key, value, cache.head_size, position % kPageTokens, page);
+          kernels_.store_kv(key, value, cache.head_size, r - first_row, page);
         } else {
-          store_coded(coded, key, value, cache.head_size, position % kPageTokens, page);
+          store_coded(coded, key, value, cache.head_size, r - first_row, page);
         }
       }
     }
@@ -75,7 +79,8 @@ void PagedAttention::plan_tiles(std::span<const SequenceRows> sequences) {
       }
     }
   }
-  work_.divide(tasks_for(work_.cost(), pool_.size(), int64_t{tuning_.task_kib} << 10), tuning_.small_tasks * (pool_.size() - 1));
+  work_.divide(tasks_for(work_.cost(), pool_.size(), int64_t{tuning_.task_kib} << 10),
+               tuning_.small_tasks * (pool_.size() - 1));
 }
 
 void PagedAttention::prepare_queries(const Tile& tile, Workspace& workspace) const {

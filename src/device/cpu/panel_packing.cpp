@@ -78,6 +78,12 @@ void unpack_factors(const QuantForm& form, std::array<uint8_t, 2> bytes, int b, 
   }
 }
 
+bool has_e4m3_nan(const uint8_t* codes, int count) {
+  uint8_t largest = 0;
+  for (int i = 0; i < count; ++i) largest = std::max<uint8_t>(largest, codes[i] & 0x7f);
+  return largest == 0x7f;
+}
+
 // A template, since loading a model is mostly this loop.
 template <DType Type>
 void pack_quantized(const std::byte* stored, int rows, int cols, std::byte* run) {
@@ -90,6 +96,12 @@ void pack_quantized(const std::byte* stored, int rows, int cols, std::byte* run)
       split_block(Type, stored + row * row_bytes, block);
       if (kForm.factor == FactorKind::e4m3) {
         block.scale_bits = std::bit_cast<uint32_t>(std::bit_cast<float>(block.scale_bits) / block.divisor);
+      }
+      // The kernels read these codes as large numbers, so the scale stands in for them.
+      if ((kForm.codes == CodeKind::e4m3 && has_e4m3_nan(block.codes.data(), info(Type).block_values)) ||
+          (kForm.factor == FactorKind::e4m3 &&
+           has_e4m3_nan(block.factors.data(), kForm.blocks * kForm.groups()))) {
+        block.scale_bits = ~0U;
       }
       std::memcpy(run + row * kForm.scale_bytes(), &block.scale_bits, kForm.scale_bytes());
       if (kForm.codes == CodeKind::zero_point) block.offset_f16 = to_f16(block.zero_point);

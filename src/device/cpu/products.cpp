@@ -55,6 +55,7 @@ int Products::batch_tokens(const Linear& linear, int tokens) const {
 
 void Products::forget_inputs() {
   for (Prepared& prepared : prepared_) prepared.form = nullptr;
+  reordered_.clear();
 }
 
 const std::vector<std::byte*>& Products::prepare(Rows in, const Linear& linear) {

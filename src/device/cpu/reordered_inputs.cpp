@@ -19,7 +19,7 @@ void ReorderedInputs::add(std::span<const std::byte*> rows, const std::vector<in
 
 void ReorderedInputs::prepare(ThreadPool& pool) {
   if (jobs_.empty()) return;
-  std::byte* memory = memory_.bytes(std::exchange(bytes_, 0));
+  std::byte* memory = memory_.bytes(bytes_);
   for_each_row(pool, static_cast<int>(jobs_.size()), 16 * std::ssize(*jobs_[0].order), [&](int index) {
     const Job& job = jobs_[index];
     const auto* values = reinterpret_cast<const float*>(std::exchange(*job.row, memory + job.offset));
@@ -31,7 +31,12 @@ void ReorderedInputs::prepare(ThreadPool& pool) {
           {sorted.data(), 0, 1, count, &memory, job.offset + first / kBlockCols * job.form->block_bytes});
     }
   });
+  clear();
+}
+
+void ReorderedInputs::clear() {
   jobs_.clear();
+  bytes_ = 0;
 }
 
 }  // namespace cleave::cpu

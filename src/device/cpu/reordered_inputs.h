@@ -17,6 +17,8 @@ class ReorderedInputs {
   // What it makes lasts until the next call.
   void prepare(ThreadPool& pool);
 
+  void clear();
+
  private:
   struct Job {
     const std::byte** row;

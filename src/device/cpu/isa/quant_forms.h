@@ -117,7 +117,8 @@ struct Expanded {
 template <int Groups>
 CLEAVE_INLINE int32_t group_centring(const InputBlock& input, int group) {
   if constexpr (Groups == 1) return input.centring;
-  return group == 0 ? input.first_half_centring : input.centring - input.first_half_centring;
+  return group == 0 ? input.first_half_centring
+                    : static_cast<int32_t>(int64_t{input.centring} - input.first_half_centring);
 }
 
 template <int Groups>

@@ -53,8 +53,9 @@ void quantize_group(const Group& group) {
     }
   }
   const Floats sums = sum_of_each(parts);
-  // InputBlock's four numbers, transposed so that each block's are side by side.
-  Floats numbers[4] = {scales, from_bits(to_ints(sums * splat(-128))), scales * sums,
+  // InputBlock's four numbers, transposed so that each block's are side by side. A maximum may drop a value
+  // that is not a number; the sum brings it back.
+  Floats numbers[4] = {fma(sums, splat(0), scales), from_bits(to_ints(sums * splat(-128))), scales * sums,
                        from_bits(to_ints(sum_of_each(first_halves) * splat(-128)))};
   interleave(numbers[0], numbers[1]);
   interleave(numbers[2], numbers[3]);

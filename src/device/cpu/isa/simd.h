@@ -48,9 +48,11 @@ CLEAVE_INLINE Ints high_halves(Ints first, Ints second) {
   return (shift_right(first, 16) & splat_int(0xffff)) | (second & splat_int(-0x10000));
 }
 
-// The top byte of each lane. The multiplication corrects the exponent's bias and normalises subnormals.
+// The top byte of each lane. It forms no subnormal float, on which some processors stall: read as a normal
+// number, a subnormal code is halfway between its value and the smallest normal one.
 CLEAVE_INLINE Floats from_top_e4m3(Ints x) {
-  return from_bits(shift_right(x, 4) & splat_int(static_cast<int32_t>(0x87f00000))) * splat(0x1p120F);
+  const Floats normal = from_bits(add_ints(shift_right(x, 4) & splat_int(0x07f00000), splat_int(120 << 23)));
+  return from_bits(bits_of(min(normal, fma(normal, splat(2), splat(-0x1p-6F)))) | (x & splat_int(INT32_MIN)));
 }
 
 // 2^x for x up to 126, by its Taylor series; exactly 0 below -100, which keeps subnormals away.
