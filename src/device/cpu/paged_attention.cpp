@@ -22,8 +22,7 @@ PagedAttention::PagedAttention(const Kernels& kernels, const Tuning& tuning, Thr
 void PagedAttention::store(Rows keys, Rows values, std::span<const SequenceRows> sequences,
                            const KvCache& cache) {
   work_.clear();
-  // Neighbouring positions share cache lines, so a unit is one head of one page. Threads take different
-  // pages, or they would all wait for the system to provide the same new one.
+  // Neighbouring positions share cache lines, so a unit is one head of one page.
   const int heads = cache.end_head - cache.first_head;
   for (const SequenceRows& sequence : sequences) {
     const int pages = ceil_div(sequence.position % kPageTokens + sequence.count, kPageTokens);
