@@ -29,7 +29,7 @@ class OutputFolder {
     bool is_named_ = false;
   };
 
-  // Throws unless `path` is free or an empty folder.
+  // Throws unless `path` is free, or an empty folder that can be replaced, and can be written.
   explicit OutputFolder(const std::filesystem::path& path);
   OutputFolder(const OutputFolder&) = delete;
   OutputFolder& operator=(const OutputFolder&) = delete;
@@ -43,15 +43,18 @@ class OutputFolder {
   // Throws unless the disk has room for so many more.
   void expect_bytes(uint64_t bytes) const;
 
-  // Never replaces a file, not even one that has appeared meanwhile.
+  // Never replaces a file, not even one that has appeared meanwhile. An empty folder's mode and group are
+  // kept.
   void publish();
 
  private:
-  // Where `name` waits. The first call takes the hidden folder, and clears it.
+  // Where `name` waits. The first call takes the hidden folder, which is private, and clears it.
   std::filesystem::path staged(const std::string& name);
 
   std::filesystem::path path_;
+  std::filesystem::path base_;  // the nearest folder above it that existed
   std::filesystem::path staging_;
+  bool made_parents_ = false;
   comm::Descriptor lock_;
   std::list<File> files_;
 };

@@ -1,6 +1,8 @@
 #include "quantize/output_folder.h"
 
 #include <gtest/gtest.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <fstream>
@@ -8,6 +10,7 @@
 
 #include "base/byte_source.h"
 #include "base/error.h"
+#include "checkpoint/expect_error.h"
 
 namespace cleave::quantize {
 namespace {
@@ -64,6 +67,40 @@ TEST_F(Output, ClearsWhatAKilledRunLeft) {
     folder.publish();
   }
   EXPECT_EQ(listing(), (Names{"out", "out/a"}));
+}
+
+TEST_F(Output, KeepsTheModeAndGroupOfAnEmptyFolder) {
+  const fs::path out = root / "out";
+  const gid_t group = geteuid() == 0 ? 12345 : getegid();
+  ASSERT_EQ(mkdir(out.c_str(), 0700), 0);
+  const bool is_regrouped = chown(out.c_str(), geteuid(), group) == 0;
+  OutputFolder folder(out);
+  folder.add("a", "private");
+  folder.publish();
+  struct stat status {};
+  ASSERT_EQ(stat(out.c_str(), &status), 0);
+  EXPECT_EQ(status.st_mode & 0777, 0700);
+  EXPECT_EQ(status.st_gid, is_regrouped ? group : getegid());
+  EXPECT_EQ(fs::status(root / ".out.cleave-partial").permissions() & fs::perms::all, fs::perms::owner_all);
+}
+
+TEST_F(Output, LeavesNoParentsAfterAFailure) {
+  {
+    OutputFolder folder(root / "new/er/out");
+    folder.add("a", "lost");
+    EXPECT_THROW(
+        {
+          folder.add("a", "has the same name");
+          folder.publish();
+        },
+        Error);
+  }
+  EXPECT_EQ(listing(), Names{});
+}
+
+TEST_F(Output, RefusesAtOnceAParentThatCannotHoldIt) {
+  std::ofstream(root / "file") << "no folder";
+  expect_error([&] { const OutputFolder folder(root / "file/new/out"); }, {"file must be a writable folder"});
 }
 
 TEST_F(Output, RefusesMoreThanTheDiskHolds) {
