@@ -24,11 +24,17 @@ namespace fs = std::filesystem;
 
 double value_bytes(DType dtype) { return 1.0 * info(dtype).block_bytes / info(dtype).block_values; }
 
-ModelShape measure_spec(const ModelSpec& model, const std::function<double(const Weight&)>& bytes_per_value) {
+// A gathered type pads each row to whole blocks. GGUF's types never do: such a row gets another of like size.
+double row_bytes(DType dtype, int64_t cols) {
+  return is_gathered(dtype) ? static_cast<double>(stored_bytes(dtype, cols))
+                            : static_cast<double>(cols) * value_bytes(dtype);
+}
+
+ModelShape measure_spec(const ModelSpec& model, const std::function<DType(const Weight&)>& type_of) {
   const auto add = [&](MatrixSize& size, const Weight& weight, double part = 1) {
-    const double values = part * static_cast<double>(weight.rows * weight.cols);
-    size.values += values;
-    size.bytes += values * bytes_per_value(weight);
+    const double rows = part * static_cast<double>(weight.rows);
+    size.values += rows * static_cast<double>(weight.cols);
+    size.bytes += rows * row_bytes(type_of(weight), weight.cols);
   };
   ModelShape shape{.family = model.family,
                    .hidden_size = model.hidden_size,
@@ -76,14 +82,14 @@ ModelShape shape_as_stored(const ModelSpec& model, const Checkpoint& checkpoint)
   ModelShape shape = measure_spec(model, [&](const Weight& weight) {
     const DType dtype = checkpoint.find(weight).dtype;
     values[dtype] += weight.rows * weight.cols;
-    return value_bytes(dtype);
+    return dtype;
   });
   shape.dtype = std::ranges::max_element(values, {}, [](const auto& entry) { return entry.second; })->first;
   return shape;
 }
 
 ModelShape shape_of(const ModelSpec& model, DType dtype) {
-  ModelShape shape = measure_spec(model, [&](const Weight&) { return value_bytes(dtype); });
+  ModelShape shape = measure_spec(model, [&](const Weight&) { return dtype; });
   shape.dtype = dtype;
   return shape;
 }
@@ -99,9 +105,8 @@ ModelShape shape_of_quantized(const ModelSpec& model, const std::vector<WeightFo
   for (const LayerSpec& layer : model.layers) {
     if (layer.ffn.router) left_out.insert(&layer.ffn.router->weight);
   }
-  ModelShape shape = measure_spec(model, [&](const Weight& weight) {
-    return value_bytes(left_out.contains(&weight) ? original : dtype);
-  });
+  ModelShape shape = measure_spec(
+      model, [&](const Weight& weight) { return left_out.contains(&weight) ? original : dtype; });
   shape.dtype = dtype;
   return shape;
 }
@@ -125,9 +130,16 @@ bool is_gguf(const fs::path& path) {
   return lowercase(path.extension().string()) != ".json";
 }
 
+bool lacks_shards(const fs::path& folder) {
+  const fs::path index = folder / kIndexFile;
+  return !is_listed(folder / kSingleFile) && is_listed(index) &&
+         !std::ranges::all_of(indexed_shards(read_json_object(index), index),
+                              [&](const fs::path& shard) { return is_listed(folder / shard); });
+}
+
 bool holds_quantized_weights(const fs::path& path) {
   return fs::is_directory(path) && holds_safetensors(path) &&
-         read_quantization({"config.json", read_model_config(path)}).has_value();
+         read_quantization({"config.json", read_model_config(path)}).has_value() && !lacks_shards(path);
 }
 
 }  // namespace
@@ -150,7 +162,7 @@ ModelShape read_model_shape(const std::string& model, const Precision& precision
   } catch (const Previewed& previewed) {
     return previewed.shape;
   }
-  if (is_gguf(path) || holds_quantized_weights(path)) {
+  if (is_gguf(path) || (!precision.weights && holds_quantized_weights(path))) {
     const std::unique_ptr<Checkpoint> checkpoint = open_checkpoint(path);
     const ModelSpec spec = with_cache_format(describe_model(*checkpoint), precision.cache);
     return precision.weights ? shape_of(spec, *precision.weights) : shape_as_stored(spec, *checkpoint);

@@ -51,7 +51,8 @@ struct ModelShape {
   StateSpec state;
 };
 
-// `model` is a configuration file, a folder, a GGUF file or a hub name; no weights are read or downloaded.
+// `model` is a configuration file, a folder, a GGUF file or a hub name. No weights are downloaded. Of a
+// quantized folder, it reads the headers, and the zero points and column groups that decide a matrix's type.
 // Every matrix is taken to be in `precision.weights`, or else in the format that the model is published in.
 ModelShape read_model_shape(const std::string& model, const Precision& precision);
 
