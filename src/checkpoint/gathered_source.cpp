@@ -15,6 +15,18 @@ namespace {
 // whole band is gathered at once, and kept for the rows that the same thread will ask for next.
 constexpr int64_t kBandBytes = 4 << 20;
 
+// However wide the matrix, a band is tall enough for each read of its codes to bring this much.
+constexpr int64_t kLeastReadBytes = 1 << 10;
+
+// A read that is no longer is taken for a sample, which no other will follow.
+constexpr size_t kSampleBytes = 256;
+
+int64_t rows_in_band(const ScatteredMatrix& matrix) {
+  const auto rows = round_up<int64_t>(ceil_div(kBandBytes, stored_bytes(matrix.dtype, matrix.cols)), 32);
+  if (!matrix.is_transposed()) return rows;
+  return std::max(rows, matrix.method == QuantMethod::awq ? 2 * kLeastReadBytes : kLeastReadBytes / 4);
+}
+
 struct Band {
   std::weak_ptr<const ByteSource> source;
   int64_t first_row = 0;
@@ -49,7 +61,7 @@ class GatheredSource final : public ByteSource, public std::enable_shared_from_t
       : name_(std::move(name)),
         matrix_(std::move(matrix)),
         row_bytes_(stored_bytes(matrix_.dtype, matrix_.cols)),
-        band_rows_(round_up<int64_t>(ceil_div(kBandBytes, row_bytes_), 32)),
+        band_rows_(rows_in_band(matrix_)),
         bands_(matrix_.is_transposed() ? Bands::shared() : nullptr) {}
 
   const std::string& name() const override { return name_; }
@@ -57,12 +69,15 @@ class GatheredSource final : public ByteSource, public std::enable_shared_from_t
 
   void read(uint64_t offset, std::span<std::byte> out) const override {
     if (offset > size() || out.size() > size() - offset) fail("{}: a read goes past its end", name_);
+    const bool is_sample = out.size() <= kSampleBytes;
     std::vector<std::byte> one_row;
     for (auto at = static_cast<int64_t>(offset); !out.empty();) {
       const int64_t row = at / row_bytes_;
       const int64_t whole_rows = std::min(band_rows_, std::ssize(out) / row_bytes_);
       int64_t done = whole_rows * row_bytes_;
-      if (bands_) {
+      if (bands_ && is_sample) {
+        done = copy_some(start_of_row(row, at % row_bytes_ + std::ssize(out)), at % row_bytes_, out);
+      } else if (bands_) {
         const Band& band = band_with(row);
         done = copy_some(band.bytes, at - band.first_row * row_bytes_, out);
       } else if (whole_rows > 0 && at % row_bytes_ == 0) {
@@ -82,6 +97,21 @@ class GatheredSource final : public ByteSource, public std::enable_shared_from_t
     const int64_t count = std::min(std::ssize(bytes) - first, std::ssize(out));
     std::copy_n(bytes.begin() + first, count, out.begin());
     return count;
+  }
+
+  // At least `bytes` of a transposed matrix's row, or all of it.
+  std::vector<std::byte> start_of_row(int64_t row, int64_t bytes) const {
+    // The first columns are the first lines of each tensor, and so a matrix of their own.
+    ScatteredMatrix start = matrix_;
+    if (!start.column_order) {
+      const DTypeInfo& type = info(start.dtype);
+      start.cols = std::min(start.cols, ceil_div<int64_t>(bytes, type.block_bytes) * type.block_values);
+    }
+    const int64_t each = stored_bytes(start.dtype, start.cols);
+    const int64_t above = row % 8;
+    std::vector<std::byte> rows((above + 1) * each);
+    start.gather(row - above, above + 1, rows.data());
+    return {rows.end() - each, rows.end()};
   }
 
   const Band& band_with(int64_t row) const {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -15,14 +16,7 @@ namespace cleave {
 namespace {
 
 constexpr std::array kRequiredFiles{"config.json", "tokenizer.json"};
-constexpr std::array kOptionalFiles{"generation_config.json",
-                                    "tokenizer_config.json",
-                                    "special_tokens_map.json",
-                                    "additional_chat_templates/tool_use.jinja",
-                                    "chat_template.jinja",
-                                    "chat_template.json",
-                                    kModelOptFile,
-                                    kGptqFile};
+constexpr std::array kOptionalFiles{"additional_chat_templates/tool_use.jinja", kModelOptFile, kGptqFile};
 constexpr std::array kDefaultQuants{"q4_k_m", "q8_0"};
 constexpr std::string_view kGgufExtension = ".gguf";
 
@@ -91,18 +85,39 @@ void require(const std::string& repository, const Revision& revision, const std:
   if (!revision.files.contains(name)) fail("{} lacks the file {}, which the model needs", repository, name);
 }
 
+// The file that holds the weights or is their index. AutoGPTQ names it as gptq_model-4bit-128g.safetensors.
+std::optional<std::string> find_safetensors(const std::string& repository, const Revision& revision) {
+  for (const char* name : {kSingleFile, kIndexFile}) {
+    if (revision.files.contains(name)) return name;
+  }
+  std::vector<std::string> names;
+  for (const auto& [name, file] : revision.files) {
+    if (name.starts_with("gptq_model-") && name.ends_with(".safetensors") &&
+        name.find('/') == std::string::npos) {
+      names.push_back(name);
+    }
+  }
+  if (names.size() > 1) {
+    fail("{} has several files of weights and no index; download one model into a folder: {}", repository,
+         fmt::join(names, ", "));
+  }
+  return names.empty() ? std::nullopt : std::optional(names.front());
+}
+
 ModelFiles choose_safetensors(const std::string& repository, const Revision& revision,
-                              const ShardReader& read_shards) {
+                              const std::string& weights, const ShardReader& read_shards) {
   ModelFiles files;
   for (const char* name : kRequiredFiles) {
     require(repository, revision, name);
     files.side_files.emplace_back(name);
   }
-  for (const char* name : kOptionalFiles) {
+  const auto add_if_there = [&](const char* name) {
     if (revision.files.contains(name)) files.side_files.emplace_back(name);
-  }
-  if (revision.files.contains(kSingleFile)) {
-    files.weights = {kSingleFile};
+  };
+  std::ranges::for_each(kTextSettingsFiles, add_if_there);
+  std::ranges::for_each(kOptionalFiles, add_if_there);
+  if (weights != kIndexFile) {
+    files.weights = {weights};
   } else {
     const std::set<std::filesystem::path> shards = read_shards();
     files.weights.assign(shards.begin(), shards.end());
@@ -127,8 +142,8 @@ bool is_safe_file_name(std::string_view name) {
 ModelFiles choose_model_files(const std::string& repository, const std::string& quant,
                               const Revision& revision, const ShardReader& read_shards) {
   ModelFiles files;
-  if (quant.empty() && (revision.files.contains(kSingleFile) || revision.files.contains(kIndexFile))) {
-    files = choose_safetensors(repository, revision, read_shards);
+  if (const auto weights = quant.empty() ? find_safetensors(repository, revision) : std::nullopt) {
+    files = choose_safetensors(repository, revision, *weights, read_shards);
   } else if (const GgufModels models = gguf_models(revision); !models.empty()) {
     const std::vector<std::filesystem::path> parts = shard_set(choose_gguf(repository, quant, models));
     files = {.gguf = true, .weights = {parts.begin(), parts.end()}};

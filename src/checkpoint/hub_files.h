@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -28,6 +29,11 @@ inline constexpr size_t kSha256Digits = 64;
 // Hashes and file names from the hub become paths, so these checks keep them inside the cache.
 bool is_hash(std::string_view text);
 bool is_safe_file_name(std::string_view name);
+
+// What a safetensors model may have beside tokenizer.json, to say how text is made and read.
+inline constexpr std::array kTextSettingsFiles{"generation_config.json", "tokenizer_config.json",
+                                               "special_tokens_map.json", "chat_template.jinja",
+                                               "chat_template.json"};
 
 struct ModelFiles {
   bool gguf = false;

@@ -63,20 +63,22 @@ void add(Quantization& quantization, const WeightFormat& format, const Settings&
   }
 }
 
-WeightFormat modelopt_format(const Settings& settings) {
+std::vector<WeightFormat> modelopt_formats(const Settings& settings) {
   const std::string algorithm =
       one_of(settings, "quant_algo",
              {"fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mxfp8", "nvfp4", "w4a16_nvfp4",
               "w4a8_nvfp4_fp8", "mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"});
   reject_any(settings, {"pre_quant_scale", "has_zero_point"});
-  if (algorithm == "fp8") return {};
-  if (algorithm == "fp8_per_channel_per_token") return {fp8, 1};
+  if (algorithm == "fp8") return {WeightFormat{}};
+  if (algorithm == "fp8_per_channel_per_token") return {{fp8, 1}};
   if (algorithm == "fp8_pb_wo") {
     const int side = read_group(settings, 128, 128);
-    return {fp8, side, side};
+    return {{fp8, side, side}};
   }
-  if (algorithm.find("nvfp4") != std::string::npos) return {nvfp4, 1, read_group(settings, 16, 16)};
-  return {algorithm == "mxfp8" ? fp8 : mxfp4, 1, read_group(settings, 32, 32)};
+  // ModelOpt's recipe for it has groups of 32, but its converter of configurations assumes 16.
+  if (algorithm == "w4a8_nvfp4_fp8" && !settings.has("group_size")) return {{nvfp4, 1, 32}, {nvfp4, 1, 16}};
+  if (algorithm.find("nvfp4") != std::string::npos) return {{nvfp4, 1, read_group(settings, 16, 16)}};
+  return {{algorithm == "mxfp8" ? fp8 : mxfp4, 1, read_group(settings, 32, 32)}};
 }
 
 Quantization read_modelopt(const Settings& outer) {
@@ -85,11 +87,13 @@ Quantization read_modelopt(const Settings& outer) {
   // Only the cache was calibrated.
   if (!settings.has("quant_algo")) return quantization;
   if (lowercase(settings.text("quant_algo")) != "mixed_precision") {
-    return {QuantMethod::modelopt, {modelopt_format(settings)}};
+    return {QuantMethod::modelopt, modelopt_formats(settings)};
   }
   const Settings layers = settings.child("quantized_layers");
   for (const std::string& name : layers.unread()) {
-    add(quantization, modelopt_format(layers.child(name)), layers, name);
+    for (const WeightFormat& format : modelopt_formats(layers.child(name))) {
+      add(quantization, format, layers, name);
+    }
   }
   return quantization;
 }
@@ -201,9 +205,11 @@ Quantization read_transposed(const Settings& settings, bool is_awq) {
 Quantization read_method(const Settings& settings) {
   std::optional<std::string> fallback;
   if (settings.has("quant_algo") || settings.has("quantization")) fallback = "modelopt";
-  const std::string method = one_of(
-      settings, "quant_method", {"modelopt", "compressed-tensors", "fp8", "mxfp8", "awq", "gptq"}, fallback);
-  if (method == "modelopt") return read_modelopt(settings);
+  // Engines have names of their own for its formats, such as modelopt_fp4.
+  if (lowercase(settings.text("quant_method", fallback)).starts_with("modelopt"))
+    return read_modelopt(settings);
+  const std::string method =
+      one_of(settings, "quant_method", {"modelopt", "compressed-tensors", "fp8", "mxfp8", "awq", "gptq"});
   if (method == "compressed-tensors") return read_compressed_tensors(settings);
   if (method == "fp8" || method == "mxfp8") return read_fp8(settings);
   return read_transposed(settings, method == "awq");
@@ -222,8 +228,9 @@ std::optional<Quantization> read_quantization(const Settings& config) {
 Json read_model_config(const std::filesystem::path& folder) {
   const std::filesystem::path config_file = folder / "config.json";
   Json config = read_json_object(config_file);
-  const std::optional<Quantization> inside = read_quantization({config_file.string(), config});
+  std::optional<Quantization> inside = read_quantization({config_file.string(), config});
   const bool is_modelopt = is_listed(folder / kModelOptFile);
+  if (is_modelopt && inside && inside->formats.empty()) inside.reset();
   const std::filesystem::path file = folder / (is_modelopt ? kModelOptFile : kGptqFile);
   // A tensor cannot show which of GPTQ's two kinds of zero point it has, so there the files must agree.
   const bool is_gptq = inside && inside->method >= QuantMethod::gptq_v1;

@@ -75,7 +75,7 @@ class Matcher {
     choose_format(matrix, quantization->formats, scales);
     matrix.dtype = gathered_type(matrix.format);
     matrix.codes = part(codes_, code_shape(matrix), matrix.format.codes == int4 ? 4 : 1);
-    matrix.scales = scale_part(scales, scale_shape(matrix), scale_types(matrix));
+    matrix.scales = scale_part(scales, scale_shape(matrix), scale_types(matrix.format));
     if (matrix.format.zero_points) add_zero_points(matrix);
     if (matrix.format.codes == nvfp4) add_global_scale(matrix);
     if (matrix.format.codes == int4 && matrix.method != QuantMethod::awq) {
@@ -152,12 +152,17 @@ class Matcher {
     return codes_ == name && type == (matrix.format.codes == int4 ? "I32" : nibbles);
   }
 
-  static std::vector<ScaleType> scale_types(const ScatteredMatrix& matrix) {
+  static std::vector<ScaleType> scale_types(const WeightFormat& format) {
     using enum ScaleType;
-    if (matrix.format.codes == int4) return {f32, f16, bf16};
-    if (matrix.format.codes == nvfp4) return {e4m3};
-    if (gathered_type(matrix.format) == DType::FP8) return {f32, f16, bf16, e8m0};
+    if (format.codes == int4) return {f32, f16, bf16};
+    if (format.codes == nvfp4) return {e4m3};
+    if (gathered_type(format) == DType::FP8) return {f32, f16, bf16, e8m0};
     return {e8m0};
+  }
+
+  static bool takes_scales(const WeightFormat& format, std::string_view type_name) {
+    const auto found = std::ranges::find(kScaleTypes, type_name, &ScaleName::name);
+    return found != kScaleTypes.end() && std::ranges::count(scale_types(format), found->type) > 0;
   }
 
   // The format whose shapes the codes and scales have, or else one that shows what is wrong with them.
@@ -189,9 +194,10 @@ class Matcher {
       if (layout(format) != layout(fitting.front()))
         reject(scales, "fits two of the configuration's formats");
     }
-    // Of formats that differ only in what else they store, the tensors that are there decide.
+    // Of formats that differ only in their scales' type or what else they store, the tensors decide.
     const auto misfit = [&](const WeightFormat& format) {
-      return std::pair(format.zero_points != has(names_.zero_point), format.reordered);
+      return std::tuple(!takes_scales(format, tensors_.at(scales).type_name),
+                        format.zero_points != has(names_.zero_point), format.reordered);
     };
     matrix.format = std::ranges::min(fitting.empty() ? possible : fitting, {}, misfit);
   }
@@ -302,8 +308,9 @@ std::optional<StoredTensor> QuantizedWeights::find(const Weight& weight, const W
     const std::scoped_lock lock(mutex_);
     const std::pair key(place.tensor, matcher.expert());
     if (!findings_.contains(key)) {
-      findings_.emplace(key,
-                        Findings{smallest_type(matrix), matcher.read_column_order(matrix.format.tile_cols)});
+      ColumnOrder order = matcher.read_column_order(matrix.format.tile_cols);
+      if (order) order = *orders_.insert(order).first;
+      findings_.emplace(key, Findings{smallest_type(matrix), std::move(order)});
     }
     matrix.dtype = findings_.at(key).dtype;
     matrix.column_order = findings_.at(key).column_order;

@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "base/stored_tensor.h"
@@ -28,16 +29,24 @@ class QuantizedWeights {
   uint64_t total_bytes() const;
 
  private:
+  using ColumnOrder = std::shared_ptr<const std::vector<int32_t>>;
+
+  struct ByContents {
+    bool operator()(const ColumnOrder& a, const ColumnOrder& b) const { return *a < *b; }
+  };
+
   // What only the contents of a matrix's tensors can tell.
   struct Findings {
     DType dtype;
-    std::shared_ptr<const std::vector<int32_t>> column_order;
+    ColumnOrder column_order;
   };
 
   const TensorTable& tensors_;
   std::optional<Quantization> quantization_;
   mutable std::mutex mutex_;
   mutable std::map<std::pair<std::string, int64_t>, Findings> findings_;  // by tensor and expert
+  // Matrices that take the same input have the same order.
+  mutable std::set<ColumnOrder, ByContents> orders_;
 };
 
 }  // namespace cleave

@@ -14,6 +14,7 @@ using Part = ScatteredMatrix::Part;
 using Bytes = std::vector<uint8_t>;
 
 constexpr uint8_t kMiddleCode = 8;
+constexpr uint32_t kEachNibble = 0x11111111;
 
 // Which four bits of an AWQ word each of its eight rows has.
 constexpr std::array<int, 8> kAwqShifts{0, 16, 4, 20, 8, 24, 12, 28};
@@ -111,6 +112,17 @@ Bytes read_codes(const ScatteredMatrix& matrix, Range rows) {
   return codes;
 }
 
+// Where a word of eight rows has this one's four bits.
+int shift_of(const ScatteredMatrix& matrix, int64_t row) {
+  const auto place = static_cast<int>(row % 8);
+  return matrix.method == QuantMethod::awq ? kAwqShifts[place] : 4 * place;
+}
+
+// GPTQ's first version takes one from each, as one subtraction from the word.
+uint32_t zero_point_word(const ScatteredMatrix& matrix, const uint8_t* at) {
+  return load<uint32_t>(at) + (matrix.method == QuantMethod::gptq_v1 ? kEachNibble : 0);
+}
+
 // Row by row, a byte for each group. Every format packs those of eight rows into a word.
 Bytes read_zero_points(const ScatteredMatrix& matrix, Range rows) {
   const int64_t groups = matrix.groups();
@@ -121,15 +133,12 @@ Bytes read_zero_points(const ScatteredMatrix& matrix, Range rows) {
   const Bytes stored = transposed ? read_rectangle(*matrix.zero_points, 4, words_of({0, matrix.rows}).count,
                                                    {0, groups}, words)
                                   : read_lines(*matrix.zero_points, 4 * groups, words);
-  // GPTQ's first version takes one from each, as one subtraction from the word.
-  const uint32_t correction = matrix.method == QuantMethod::gptq_v1 ? 0x11111111 : 0;
   for (int64_t row = 0; row < rows.count; ++row) {
     const int64_t word = (rows.first + row) / 8 - words.first;
-    const auto place = static_cast<int>((rows.first + row) % 8);
-    const int shift = matrix.method == QuantMethod::awq ? kAwqShifts[place] : 4 * place;
+    const int shift = shift_of(matrix, rows.first + row);
     for (int64_t group = 0; group < groups; ++group) {
       const int64_t index = transposed ? group * words.count + word : word * groups + group;
-      zeros[row * groups + group] = (load<uint32_t>(&stored[4 * index]) + correction) >> shift & 15;
+      zeros[row * groups + group] = zero_point_word(matrix, &stored[4 * index]) >> shift & 15;
     }
   }
   return zeros;
@@ -266,8 +275,24 @@ void ScatteredMatrix::gather(int64_t first, int64_t count, std::byte* out) const
 }
 
 bool ScatteredMatrix::is_centred() const {
-  return !zero_points || std::ranges::all_of(read_zero_points(*this, {0, rows}),
-                                             [](uint8_t zero) { return zero == kMiddleCode; });
+  if (!zero_points) return true;
+  constexpr int64_t kWordsAtOnce = 4096;
+  const int64_t words = words_of({0, rows}).count;
+  const int64_t all_words = words * groups();
+  // The last rows may not fill their words.
+  uint32_t last_mask = 0;
+  for (int64_t row = 8 * (words - 1); row < rows; ++row) last_mask |= 15U << shift_of(*this, row);
+  for (int64_t first = 0; first < all_words; first += kWordsAtOnce) {
+    const int64_t count = std::min(kWordsAtOnce, all_words - first);
+    const Bytes stored = read_lines(*zero_points, 4, {first, count});
+    for (int64_t i = 0; i < count; ++i) {
+      const uint32_t difference = zero_point_word(*this, &stored[4 * i]) ^ kMiddleCode * kEachNibble;
+      if (difference == 0) continue;
+      const int64_t word = is_transposed() ? (first + i) % words : (first + i) / groups();
+      if (word < words - 1 || (difference & last_mask) != 0) return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace cleave

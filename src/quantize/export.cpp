@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/gathered_blocks.h"
 #include "base/numbers.h"
+#include "checkpoint/hub_files.h"
 #include "checkpoint/model_files.h"
 #include "checkpoint/quantization.h"
 #include "checkpoint/settings.h"
@@ -21,18 +22,9 @@ namespace {
 constexpr int64_t kRowsAtOnce = 64;
 constexpr uint64_t kCopyBytes = 1 << 20;
 
-constexpr std::array kSideFiles{"generation_config.json",
-                                "tokenizer.json",
-                                "tokenizer_config.json",
-                                "special_tokens_map.json",
-                                "added_tokens.json",
-                                "vocab.json",
-                                "merges.txt",
-                                "tokenizer.model",
-                                "chat_template.jinja",
-                                "chat_template.json",
-                                "LICENSE",
-                                "NOTICE"};
+constexpr std::array kVocabularyAndLicenseFiles{"tokenizer.json", "added_tokens.json", "vocab.json",
+                                                "merges.txt",     "tokenizer.model",   "LICENSE",
+                                                "NOTICE"};
 constexpr const char* kTemplateFolder = "additional_chat_templates";
 
 struct Job {
@@ -131,7 +123,8 @@ Job job_for(const CopiedTensor& tensor) {
 }
 
 void copy_side_files(const Checkpoint& checkpoint, OutputFolder& folder) {
-  std::vector<std::string> names(kSideFiles.begin(), kSideFiles.end());
+  std::vector<std::string> names(kVocabularyAndLicenseFiles.begin(), kVocabularyAndLicenseFiles.end());
+  names.insert(names.end(), kTextSettingsFiles.begin(), kTextSettingsFiles.end());
   if (const auto templates = checkpoint.path() / kTemplateFolder; std::filesystem::is_directory(templates)) {
     for (const auto& file : files_with_extension(templates, ".jinja"))
       names.push_back(kTemplateFolder / file.filename());

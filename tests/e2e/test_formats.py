@@ -211,6 +211,8 @@ def test_modelopt_may_be_described_in_either_file(tmp_path):
     beside = shutil.copytree(tmp_path / "both", tmp_path / "beside")
     edit_json(beside / "config.json", "quantization_config")
     assert assert_reads(beside, expected) == {"NVFP4"}
+    edit_json(beside / "config.json", quantization_config={"quant_method": "modelopt"})
+    assert assert_reads(beside, expected) == {"NVFP4"}
     (tmp_path / "both" / "hf_quant_config.json").unlink()
     assert assert_reads(tmp_path / "both", expected) == {"NVFP4"}
 
@@ -267,3 +269,19 @@ def test_plans_count_the_quantized_bytes(tmp_path):
         assert weight_bytes(answer) == pytest.approx(
             sum(expected[name].numel() * bits[name] / 8 for name in bits)
         )
+
+
+def test_plans_count_padded_rows_even_without_the_shards(tmp_path):
+    expected = compressed(**NVFP4)(write_checkpoint(tmp_path, dtype=BF16, **UNEVEN))
+    stored = read_tensors(tmp_path)
+    size = sum(
+        len(matrix) * -(-matrix.shape[1] // 256) * 152 if f"{name}_packed" in stored else 2 * matrix.numel()
+        for name, matrix in expected.items()
+        if matrix.dim() > 1
+    )
+    assert weight_bytes(plan(tmp_path, *SHORT, *DESCRIBED)) == size
+    (tmp_path / "model.safetensors").unlink()
+    index = {"weight_map": dict.fromkeys(stored, "model-00001-of-00001.safetensors")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert weight_bytes(plan(tmp_path, *SHORT, *DESCRIBED)) == size
+    assert plan(tmp_path, "--weights", "q8_0", *SHORT, *DESCRIBED)["model"]["weights"] == "q8_0"

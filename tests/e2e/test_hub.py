@@ -111,6 +111,12 @@ def test_quantization_beside_the_configuration_is_checked_before_the_weights(hub
     works()
 
 
+def test_weights_may_have_autogptqs_name(hub):
+    hub.files["gptq_model-4bit-128g.safetensors"] = hub.files.pop(WEIGHTS)
+    works()
+    works(HF_HUB_OFFLINE="1")
+
+
 GGUFS = [
     "tiny-BF16.gguf",
     "tiny-F16.gguf",
@@ -168,6 +174,7 @@ def test_serves_a_split_gguf_model(hub, tmp_path):
         (GGUFS[:-1], ":Q8_0", f"lacks the file {GGUFS[-1]}"),
         (["mmproj-F16.gguf"], ":F16", "has no GGUF file"),
         (["config.json", "pytorch_model.bin"], "", "has no weights that Cleave reads"),
+        (["gptq_model-4bit-32g.safetensors", "gptq_model-4bit-64g.safetensors"], "", "several files of"),
         (["config.json", WEIGHTS], "", "lacks the file tokenizer.json"),
     ],
 )

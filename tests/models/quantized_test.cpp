@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "checkpoint/expect_error.h"
+#include "checkpoint/gathered_source.h"
 #include "models/describe.h"
 #include "models/smallest_model.h"
 
@@ -137,10 +138,105 @@ TEST(Quantized, WeightBytesAreThoseOfTheBlocks) {
   }
 }
 
+TEST(Quantized, ModelOptIsKnownByAnyOfItsNames) {
+  SmallestQuantized model = smallest_quantized().at("modelopt");
+  model.settings = R"({"quant_method":"modelopt_fp4","quant_algo":"NVFP4"})";
+  EXPECT_NO_THROW(describe(model));
+}
+
+TEST(Quantized, TheScalesShowAGroupSizeThatW4a8LeavesOut) {
+  for (const int64_t groups : {2, 4}) {
+    const RawTensors tensors{{"a", blank("U8", {2, 32})},
+                             {"a_scale", blank("F8_E4M3", {2, groups})},
+                             {"a_scale_2", blank("F32", {})}};
+    EXPECT_NO_THROW(
+        open_tensors(R"({"quant_algo":"W4A8_NVFP4_FP8"})", tensors)->find({2, 64, {{"a", {2, 64}}}}));
+  }
+}
+
+TEST(Quantized, TheScalesTypeTellsFp8FromMxfp8InOneGroup) {
+  const auto checkpoint =
+      open_tensors(R"({"quant_algo":"MIXED_PRECISION","quantized_layers":{"a":{"quant_algo":"MXFP8"},)"
+                   R"("b":{"quant_algo":"FP8_PER_CHANNEL_PER_TOKEN"}}})",
+                   {{"a", blank("F8_E4M3", {2, 32})},
+                    {"a_scale", blank("U8", {2, 1})},
+                    {"b", blank("F8_E4M3", {2, 32})},
+                    {"b_scale", blank("F32", {2, 1})}});
+  EXPECT_EQ(checkpoint->find({2, 32, {{"a", {2, 32}}}}).dtype, DType::MXFP8);
+  EXPECT_EQ(checkpoint->find({2, 32, {{"b", {2, 32}}}}).dtype, DType::FP8);
+}
+
+TEST(Quantized, EveryZeroPointButThePaddingDecidesWhetherAMatrixIsCentred) {
+  // Twelve rows, so the last two bytes of each group's eight are padding.
+  for (size_t changed = 0; changed < 16; ++changed) {
+    RawTensor zeros{"I32", {2, 2}, std::string(16, '\x77')};
+    zeros.bytes[changed] = 0;
+    const auto checkpoint = open_tensors(
+        R"({"quant_method":"gptq","group_size":32})",
+        {{"a.qweight", blank("I32", {8, 12})}, {"a.scales", blank("F16", {2, 12})}, {"a.qzeros", zeros}});
+    EXPECT_EQ(checkpoint->find({12, 64, {{"a.weight", {12, 64}}}}).dtype,
+              changed % 8 < 6 ? DType::INT4_32 : DType::Q4_0)
+        << changed;
+  }
+}
+
+TEST(Quantized, EqualColumnOrdersAreKeptOnce) {
+  RawTensors tensors;
+  for (const char* name : {"a", "b", "c"}) {
+    RawTensor groups{"I32", {64}, std::string(256, '\0')};
+    for (size_t col = 0; col < 32; ++col) groups.bytes[col * (*name == 'c' ? 8 : 4)] = 1;
+    tensors.insert({{fmt::format("{}.qweight", name), blank("I32", {8, 8})},
+                    {fmt::format("{}.scales", name), blank("F16", {2, 8})},
+                    {fmt::format("{}.qzeros", name), blank("I32", {2, 1})},
+                    {fmt::format("{}.g_idx", name), groups}});
+  }
+  const auto checkpoint = open_tensors(R"({"quant_method":"gptq","group_size":32,"desc_act":true})", tensors);
+  const auto order = [&](const char* name) {
+    return checkpoint->find({8, 64, {{name, {8, 64}}}}).column_order;
+  };
+  EXPECT_EQ(order("a.weight"), order("b.weight"));
+  EXPECT_NE(order("a.weight"), order("c.weight"));
+}
+
+struct CountedZeros final : ByteSource {
+  const std::string& name() const override { return label; }
+  uint64_t size() const override { return UINT64_MAX; }
+  void read(uint64_t /*offset*/, std::span<std::byte> out) const override {
+    std::ranges::fill(out, std::byte{0});
+    ++reads;
+    bytes += out.size();
+  }
+
+  std::string label = "zeros";
+  mutable size_t reads = 0;
+  mutable size_t bytes = 0;
+};
+
+TEST(Quantized, AWideTransposedMatrixIsSampledInFewBytesAndLoadedInFewReads) {
+  const auto file = std::make_shared<CountedZeros>();
+  const ScatteredMatrix matrix{.method = QuantMethod::awq,
+                               .format = {WeightCodes::int4, 1, 128, true},
+                               .dtype = DType::INT4_128,
+                               .rows = 2056,
+                               .cols = 8192,
+                               .codes = {file},
+                               .scales = {file},
+                               .zero_points = ScatteredMatrix::Part{file}};
+  EXPECT_FALSE(matrix.is_centred());
+  const auto source = gathered_source("a", matrix);
+  std::array<std::byte, 256> sample{};
+  source->read(0, sample);
+  EXPECT_LT(file->bytes, 20'000);
+  file->reads = 0;
+  source->read_all();
+  // Two bands, each with a read for every column and a few more.
+  EXPECT_LT(file->reads, 2 * 8400);
+}
+
 TEST(Quantized, AnyThreadReadsTheSameBytesAtAnyOffset) {
   // More than a band of them.
-  constexpr int64_t kRows = 1048;
-  constexpr int64_t kCols = 8192;
+  constexpr int64_t kRows = 2072;
+  constexpr int64_t kCols = 4096;
   constexpr int64_t kGroups = kCols / 128;
   std::mt19937 random(1);
   const RawTensor scales = noise("F16", {kGroups, kRows}, random);
@@ -174,9 +270,9 @@ TEST(Quantized, AnyThreadReadsTheSameBytesAtAnyOffset) {
 
   const auto read_pieces = [&](unsigned seed) {
     std::mt19937 places(seed);
-    for (int i = 0; i < 30; ++i) {
+    for (int i = 0; i < 60; ++i) {
       const size_t which = places() % tensors.size();
-      std::string piece(places() % 200'000, '\0');
+      std::string piece(places() % (i % 2 == 0 ? 200'000 : 257), '\0');
       const size_t offset = wholes[which].size() - piece.size() - places() % 300'000;
       tensors[which].source->read(offset, std::as_writable_bytes(std::span(piece)));
       EXPECT_TRUE(piece == wholes[which].substr(offset, piece.size())) << which << " at " << offset;
