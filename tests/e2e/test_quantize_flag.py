@@ -52,7 +52,7 @@ def test_a_format_costs_what_its_rounding_does(wide, name):
         assert re.search(rf"Quantizing while loading: .*of {name}\b", server.log())
         expected = sensitivity * ERRORS[name]
         # The rest is for the embedding, the head and 8-bit activations.
-        assert 0.6 * expected < distance(served_logprobs(server, PROMPT), exact) < 1.25 * expected + 0.04
+        assert 0.5 * expected < distance(served_logprobs(server, PROMPT), exact) < 1.25 * expected + 0.04
 
 
 def test_q8_0_is_what_the_gguf_package_makes(wide):

@@ -21,11 +21,16 @@ Source source_of(const std::vector<float>& values, int cols = kCols) {
   return {"the.weight", {memory_source("the file", bytes), 0, DType::F32, std::ssize(values) / cols, cols}};
 }
 
-std::vector<float> round_trip(DType dtype, const std::vector<float>& values, int cols = kCols) {
+std::string encoded(DType dtype, const std::vector<float>& values, int cols = kCols) {
   const Source source = source_of(values, cols);
   std::string bytes(source.stored.rows * stored_bytes(dtype, cols), '\0');
   encode_rows(source, 0, source.stored.rows, dtype, reinterpret_cast<std::byte*>(bytes.data()));
-  return StoredTensor{memory_source("encoded", bytes), 0, dtype, source.stored.rows, cols}.read_floats();
+  return bytes;
+}
+
+std::vector<float> round_trip(DType dtype, const std::vector<float>& values, int cols = kCols) {
+  const auto source = memory_source("encoded", encoded(dtype, values, cols));
+  return StoredTensor{source, 0, dtype, std::ssize(values) / cols, cols}.read_floats();
 }
 
 // Nearly normal, from the generator's bits alone.
@@ -103,6 +108,21 @@ TEST_P(Encoding, NamesTheRowOfAValueThatItCannotHold) {
           << error.what();
     }
   }
+}
+
+// Workers on different machines encode their own shares. A change here needs a new protocol version.
+TEST_P(Encoding, GivesTheSameBytesOnEveryMachine) {
+  using enum DType;
+  const std::map<DType, uint32_t> hashes{
+      {Q8_0, 0x7903f3b8},  {Q4_0, 0x47c31181},  {Q4_1, 0x18c9682a},   {Q5_0, 0x2d529abd},
+      {Q5_1, 0xedb0b686},  {Q2_K, 0xddec3b37},  {Q3_K, 0xdbb45704},   {Q4_K, 0xcfd0ebe1},
+      {Q5_K, 0x2f475540},  {Q6_K, 0x5203cda1},  {IQ4_NL, 0x3c5367c0}, {IQ4_XS, 0x73b60b06},
+      {MXFP4, 0x02a47bef}, {NVFP4, 0xc1eed080}, {FP8, 0x7ff45cd5},    {MXFP8, 0xa8413c9d}};
+  uint32_t hash = 2166136261;  // FNV-1a
+  for (const char byte : encoded(GetParam(), bell(8 * kCols, 0.02F))) {
+    hash = (hash ^ static_cast<uint8_t>(byte)) * 16777619;
+  }
+  EXPECT_EQ(hash, hashes.at(GetParam()));
 }
 
 INSTANTIATE_TEST_SUITE_P(Types, Encoding, testing::ValuesIn(kEncodable),
