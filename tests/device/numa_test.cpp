@@ -25,7 +25,8 @@ TEST(Numa, PiecesCoverEveryUnitAndStayOnOneNode) {
       units.resize(random() % 20);
       work.add(static_cast<int>(units.size()), 1 + static_cast<int>(random() % 100000));
     }
-    work.divide_by_node(1 + static_cast<int>(random() % 12), pool.placement(), static_cast<int>(random() % 9));
+    work.divide_by_node(1 + static_cast<int>(random() % 12), pool.placement(),
+                        static_cast<int>(random() % 9));
     work.run(pool, [&](const Piece& piece, int /*thread*/) {
       for (int unit = piece.first; unit < piece.end; ++unit) ++runs[piece.job][unit];
     });

@@ -26,7 +26,8 @@ void WorkSplit::add(int units, int64_t unit_cost) {
 // Appends tasks, made of the units [first, end) that share_of(units) picks from each job. Those cost `cost`.
 template <class Share>
 void WorkSplit::cut(int tasks, int small_tasks, int64_t cost, const Share& share_of) {
-  const int64_t parts = tasks * kSmallTasksInOne + std::clamp<int64_t>(cost / kSmallest - tasks * kSmallTasksInOne, 0, small_tasks);
+  const int64_t parts = tasks * kSmallTasksInOne +
+                        std::clamp<int64_t>(cost / kSmallest - tasks * kSmallTasksInOne, 0, small_tasks);
   const auto cost_of_first = [&](int count) {
     return cost * (std::min(count, tasks) * kSmallTasksInOne + std::max(0, count - tasks)) / parts;
   };
