@@ -124,7 +124,7 @@ CLEAVE_INLINE int32_t group_centring(const InputBlock& input, int group) {
 template <int Groups>
 CLEAVE_INLINE float group_sum(const InputBlock& input, int group) {
   if constexpr (Groups == 1) return input.sum;
-  return input.scale * static_cast<float>(group_centring<Groups>(input, group) / -128);
+  return input.scale * (static_cast<float>(group_centring<Groups>(input, group)) / -128);
 }
 
 // Calls visit(place, index) for each block of 32 columns.
