@@ -14,6 +14,7 @@ constexpr int kScoreRun = 2 * kLanes;
 
 constexpr size_t kKeyStepBytes = size_t{4} * kPageTokens;
 
+CLEAVE_INLINE int padded_size(int head_size) { return (head_size + 15) / 16 * 16; }
 CLEAVE_INLINE size_t key_bytes(int padded_head) { return size_t{2} * kPageTokens * padded_head; }
 
 // In the high half of each lane; to nearest, ties to even.
@@ -24,7 +25,7 @@ CLEAVE_INLINE Ints round_to_bf16(Floats x) {
 }
 
 void store_kv(const float* key, const float* value, int head_size, int slot, std::byte* page) {
-  const int padded_head = (head_size + 15) / 16 * 16;
+  const int padded_head = padded_size(head_size);
   std::byte* values = page + key_bytes(padded_head) + size_t{4} * (slot / 2) * padded_head;
   // A later owner of this page may multiply a stale value by zero, so none may be infinite or not a number.
   const Floats bound = splat(3e38F);
@@ -196,7 +197,7 @@ void merge_partials(const float* next, int rows, int padded_head, float* total) 
 }
 
 void finish_partials(const float* total, int rows, int head_size, float* out) {
-  const int padded_head = (head_size + 15) / 16 * 16;
+  const int padded_head = padded_size(head_size);
   for (int r = 0; r < rows; ++r, total += padded_head + kPartialExtra, out += head_size) {
     const Floats inverse = splat(1 / total[padded_head + kPartialSum]);
     for (int i = 0; i < head_size; i += kLanes)

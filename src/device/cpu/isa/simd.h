@@ -20,6 +20,10 @@
 #include "device/cpu/isa/simd_avx2.h"
 #endif
 
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#include "device/cpu/isa/vnni_dot.h"
+#endif
+
 namespace cleave::cpu::CLEAVE_ISA {
 
 inline constexpr float kInfinity = __builtin_inff();

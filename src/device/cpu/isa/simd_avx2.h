@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-// The same names as simd_avx512.h, which explains them.
+// The same names as simd_avx512.h and vnni_dot.h, which explain them.
 namespace cleave::cpu::CLEAVE_ISA {
 
 using Floats = __m256;
@@ -99,24 +99,7 @@ CLEAVE_INLINE void store_int8(void* at, Floats x) {
   _mm_storeu_si64(at, _mm_packs_epi16(shorts, shorts));
 }
 
-#if defined(__AVXVNNI__)
-template <int Bits>
-struct CodeDot {
-  static constexpr bool kRemovesCentring = false;
-  static constexpr int kBitsAsFast = 8;
-  using Codes = Ints;
-
-  CLEAVE_INLINE static Codes codes(Ints stored) { return stored; }
-  CLEAVE_INLINE static Ints start(Ints centring) { return centring; }
-
-  CLEAVE_INLINE static Ints add(Ints sums, Codes codes, Ints inputs) {
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(inputs));
-    return sums;
-  }
-
-  CLEAVE_INLINE static Ints finish(Ints sums, Ints /*centring*/) { return sums; }
-};
-#else
+#if !defined(__AVXVNNI__)
 CLEAVE_INLINE Ints widen_pairs(Ints shorts) { return _mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
 
 template <int Bits>

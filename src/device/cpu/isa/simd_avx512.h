@@ -90,25 +90,6 @@ CLEAVE_INLINE void store_int8(void* at, Floats x) {
   _mm_storeu_si128(static_cast<__m128i*>(at), _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x)));
 }
 
-// Sums of products of four unsigned weight codes and four signed activations, in each lane.
-template <int Bits>
-struct CodeDot {
-  static constexpr bool kRemovesCentring = false;
-  static constexpr int kBitsAsFast = 8;  // the widest codes that cost no more than these
-  using Codes = Ints;
-
-  CLEAVE_INLINE static Codes codes(Ints stored) { return stored; }
-  CLEAVE_INLINE static Ints start(Ints centring) { return centring; }
-
-  CLEAVE_INLINE static Ints add(Ints sums, Codes codes, Ints inputs) {
-    // GCC 12 copies the accumulator around the intrinsic.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
-    return sums;
-  }
-
-  CLEAVE_INLINE static Ints finish(Ints sums, Ints /*centring*/) { return sums; }
-};
-
 #if defined(__AVX512BF16__)
 #define CLEAVE_NATIVE_BF16
 
